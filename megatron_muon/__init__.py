@@ -1,0 +1,26 @@
+"""The Muon optimizer for Megatron-Core, with the same update on any parallel layout."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megatron_muon.megatron.hooks import install
+    from megatron_muon.megatron.optimizers import MuonDistributedOptimizer
+    from megatron_muon.settings import MuonSettings
+    from megatron_muon.sharding.fusion import declare_blocks
+
+__all__ = ["MuonDistributedOptimizer", "MuonSettings", "declare_blocks", "install"]
+
+# Loaded on first use, so that importing the package imports neither Megatron nor torch.
+_MODULES = {
+    "MuonDistributedOptimizer": "megatron.optimizers",
+    "MuonSettings": "settings",
+    "declare_blocks": "sharding.fusion",
+    "install": "megatron.hooks",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,128 @@
+"""Newton-Schulz orthogonalization of a batch of blocks, in standard and Gram form."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_muon.rules.coefficients import Coefficients
+from megatron_muon.rules.norms import inverse_norm, square_sums
+
+# product(left, right, addend, alpha, beta) = alpha·left@right + beta·addend, known to be symmetric.
+type SymmetricProduct = Callable[[Tensor, Tensor, Tensor | None, float, float], Tensor]
+
+_PANELS = 4
+# Under these sizes a panel is too small to fill the device, and one whole product is faster.
+_SMALLEST_PANELLED = {"cpu": 256, "cuda": 2048}
+
+
+def panel_product(
+    left: Tensor, right: Tensor, addend: Tensor | None, alpha: float, beta: float
+) -> Tensor:
+    """Compute a symmetric product by row panels that stop at the diagonal, and mirror them."""
+    count, n, _ = left.shape
+    out = left.new_empty(count, n, n)
+    if addend is None:
+        addend, beta = out, 0.0
+    panelled = n >= _SMALLEST_PANELLED["cuda" if left.is_cuda else "cpu"]
+    # Panels start on multiples of 16 rows, which keeps them aligned for tensor cores.
+    height = -(-n // (16 * _PANELS)) * 16 if panelled else n
+    for top in range(0, n, height):
+        end = min(top + height, n)
+        torch.baddbmm(
+            addend[:, top:end, :end],
+            left[:, top:end],
+            right[:, :, :end],
+            alpha=alpha,
+            beta=beta,
+            out=out[:, top:end, :end],
+        )
+        if top:
+            out[:, :top, top:end] = out[:, top:end, :top].mT
+    return out
+
+
+def standard_form(
+    x: Tensor, steps: Coefficients, product: SymmetricProduct = panel_product
+) -> Tensor:
+    """Iterate X ← aX + (bA + cA²)X with A = XXᵀ on normalized (count, m, n) blocks."""
+    for a, b, c in steps:
+        gram = product(x, x.mT, None, 1.0, 0.0)
+        x = torch.baddbmm(x, product(gram, gram, gram, c, b), x, beta=a)
+    return x
+
+
+def gram_form(x: Tensor, steps: Coefficients, product: SymmetricProduct = panel_product) -> Tensor:
+    """Give the standard form's result while iterating on the smaller Gram matrix."""
+    wide = x.size(-2) <= x.size(-1)
+    for stretch in _between_restarts(steps):
+        r = product(x, x.mT, None, 1.0, 0.0) if wide else product(x.mT, x, None, 1.0, 0.0)
+        for index, (a, b, c) in enumerate(stretch):
+            z = product(r, r, r, c, b)
+            if index == 0:
+                q = z.clone()
+                q.diagonal(dim1=-2, dim2=-1).add_(a)
+            else:
+                q = product(q, z, q, 1.0, a)
+            if index < len(stretch) - 1:
+                t = product(r, z, r, 1.0, a)
+                r = product(z, t, t, 1.0, a)
+        x = q @ x if wide else x @ q
+    return x
+
+
+def _between_restarts(steps: Coefficients) -> list[Coefficients]:
+    """Cut the steps into pairs; a last odd step joins the pair before it.
+
+    Rounding gives R small negative eigenvalues that each step multiplies by about a², so R is
+    rebuilt from X before they matter.
+    """
+    starts = list(range(0, max(len(steps) - 1, 1), 2))
+    return [steps[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True)]
+
+
+def orthogonalize(
+    blocks: Tensor,
+    steps: Coefficients,
+    dtype: torch.dtype = torch.float32,
+    product: SymmetricProduct = panel_product,
+) -> Tensor:
+    """Return NS(B / ‖B‖_F) for (count, m, n) blocks: normalized in fp32, iterated in `dtype`."""
+    # Rows first: one flat fp32 sum over millions of elements loses digits on the CPU.
+    inverse = inverse_norm(square_sums(blocks, by_rows=True).sum(dim=-1))
+    x = torch.mul(blocks, inverse[:, None, None], out=torch.empty_like(blocks, dtype=dtype))
+    form = standard_form if x.size(-2) == x.size(-1) else gram_form
+    with _exact_products(x.device):
+        return form(x, steps, product)
+
+
+def fastest_safe_dtype(device: torch.device) -> torch.dtype:
+    """Choose fp16 on GPUs (the Gram form diverges in bf16) and fp32 on CPUs."""
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
+def flops(m: int, n: int, steps: int) -> int:
+    """Count the operations of `orthogonalize` on one block, at one triangle a symmetric product."""
+    short, long = sorted((m, n))
+    if m == n:
+        return 4 * steps * short**3
+    stretches = max(steps // 2, 1)
+    return 3 * stretches * short**2 * long + (4 * steps - 3 * stretches) * short**3
+
+
+@contextmanager
+def _exact_products(device: torch.device) -> Iterator[None]:
+    """Keep the caller's autocast and TF32 choices away from these products, then restore them."""
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    chosen = backend.matmul.fp32_precision
+    reduced = chosen not in ("none", "ieee")
+    if reduced:
+        backend.matmul.fp32_precision = "ieee"
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        if reduced:
+            backend.matmul.fp32_precision = chosen

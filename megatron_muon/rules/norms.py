@@ -1,0 +1,44 @@
+"""RowNorm, the threshold under which a norm counts as zero, and the three scales."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# Without a threshold, the decaying momentum of an idle expert underflows and NS returns NaN.
+ZERO_NORM = 1e-14
+
+SCALES: dict[str, Callable[[int, int], float]] = {
+    "spectral": lambda m, n: math.sqrt(max(m, n)),
+    "shape_scaling": lambda m, n: math.sqrt(max(1.0, m / n)),
+    "unit_rms_norm": lambda m, n: math.sqrt(m / n),
+}
+
+
+def inverse_norm(square_sums: Tensor) -> Tensor:
+    """Return 1/‖·‖ for each sum of squares, or 0 under the threshold. A NaN stays a NaN."""
+    return square_sums.rsqrt().masked_fill_(square_sums < ZERO_NORM**2, 0.0)
+
+
+def square_sums(blocks: Tensor, by_rows: bool) -> Tensor:
+    """Sum the squares of each row, or each column, of (..., m, n) blocks in fp32."""
+    if by_rows:
+        return torch.linalg.vector_norm(blocks, dim=-1, dtype=torch.float32).square_()
+    return blocks.float().square().sum(dim=-2)
+
+
+def normalizes_rows(m: int, n: int) -> bool:
+    """Say whether RowNorm scales the rows of an m×n block, as opposed to its columns."""
+    return m <= n
+
+
+def row_norm(blocks: Tensor) -> Tensor:
+    """Scale the longer vectors of each (..., m, n) block to unit length."""
+    by_rows = normalizes_rows(*blocks.shape[-2:])
+    return blocks * inverse_norm(square_sums(blocks, by_rows)).unsqueeze(-1 if by_rows else -2)
+
+
+def update_rms(m: int, n: int, scale_mode: str) -> float:
+    """Return the RMS of scale(m, n)·U for an exactly orthogonal U."""
+    return SCALES[scale_mode](m, n) / math.sqrt(max(m, n))

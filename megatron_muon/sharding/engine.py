@@ -1,0 +1,180 @@
+"""The engine: runs one rank's plan on its fragments and process groups."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_muon.rules.coefficients import coefficients
+from megatron_muon.rules.newton_schulz import fastest_safe_dtype, orthogonalize
+from megatron_muon.rules.norms import SCALES, inverse_norm
+from megatron_muon.settings import MuonSettings
+from megatron_muon.sharding.blocks import Weight
+from megatron_muon.sharding.buckets import AllGather, AllToAll, Bucket
+from megatron_muon.sharding.owners import Grid
+from megatron_muon.sharding.passes import Fragments, Passes
+from megatron_muon.sharding.plan import make_plan
+
+# Elements that an owner orthogonalizes at a time: enough to fill a GPU, or to stay in CPU cache.
+BUCKET_SIZES = {"cuda": 2**24, "cpu": 2**21}
+
+_FINISHED = object()
+
+
+class Engine:
+    """Applies Muon's update to weights that are cut along a shard axis and a TP axis.
+
+    Construction and `step` are collective over both groups. A missing group is an axis of one.
+    """
+
+    def __init__(
+        self,
+        weights: Sequence[Weight],
+        settings: MuonSettings,
+        device: torch.device,
+        shard_group: dist.ProcessGroup | None = None,
+        tp_group: dist.ProcessGroup | None = None,
+        bucket_size: int | None = None,
+    ) -> None:
+        self.settings = settings
+        self.device = device
+        self.shard_group = shard_group if shard_group and shard_group.size() > 1 else None
+        self.tp_group = tp_group if tp_group and tp_group.size() > 1 else None
+        axes = (self.shard_group, self.tp_group)
+        grid = Grid(*(group.size() if group else 1 for group in axes))
+        shard_rank, self._tp_rank = (group.rank() if group else 0 for group in axes)
+        bucket_size = bucket_size or BUCKET_SIZES["cuda" if device.type == "cuda" else "cpu"]
+        self.plan = make_plan(weights, settings, grid, shard_rank, self._tp_rank, bucket_size)
+
+        exact = settings.fp32_matmul_prec == "high"
+        # Raw momentum underflows fp16, so it travels as bf16 even where NS runs in fp16.
+        self._wire_dtype = torch.float32 if exact else torch.bfloat16
+        self._ns_dtype = torch.float32 if exact else fastest_safe_dtype(device)
+        self._coefficients = coefficients(settings.coefficient_type, settings.num_ns_steps)
+        self.passes = Passes(settings.nesterov, lambda m, n: settings.row_scale * self._scale(m, n))
+        self._connect()
+
+    @torch.no_grad()
+    def step(self, fragments: Fragments, t: int) -> None:
+        """Apply update number `t`, counted from 0, to the fragments' weights and momenta."""
+        if t % self.settings.refresh_period == 0:
+            self._refresh(fragments)
+        else:
+            self._row_step(fragments)
+
+    def _row_step(self, fragments: Fragments) -> None:
+        plan = self.plan.row_sums
+        sums = torch.zeros(plan.size, dtype=torch.float32, device=self.device)
+        self.passes.sum_squares(plan.tiles, fragments, sums)
+        for group, partial in ((self.shard_group, plan.shard_sums), (self.tp_group, plan.tp_sums)):
+            if partial:
+                dist.all_reduce(sums[partial.start : partial.stop], group=group)
+        self.passes.apply_rows(plan.tiles, fragments, inverse_norm(sums))
+
+    def _refresh(self, fragments: Fragments) -> None:
+        """Advance every started bucket by one stage a round, and start one more each round.
+
+        The newest goes first, so its exchange is under way before an older one's NS begins.
+        """
+        waiting = [self._stages(bucket, fragments) for bucket in reversed(self.plan.buckets)]
+        started: list[Iterator[None]] = []
+        while waiting or started:
+            if waiting:
+                started.insert(0, waiting.pop())
+            started = [stages for stages in started if next(stages, _FINISHED) is not _FINISHED]
+
+    def _stages(self, bucket: Bucket, fragments: Fragments) -> Iterator[None]:
+        """Take a bucket to its owners and back, yielding whenever it is in transit."""
+        passes = self.passes
+        shard = bucket.shard_exchange or AllToAll([], [])
+        sent, received = self._empty(sum(shard.sent)), self._empty(sum(shard.received))
+        passes.pack(bucket.outbound, fragments, sent)
+        yield from self._transit(
+            self.shard_group, _all_to_all(sent, received, shard, self.shard_group)
+        )
+
+        home = self._empty(bucket.home_size)
+        passes.pack(bucket.resident, fragments, home)
+        passes.move(bucket.inbound, received, home)
+        del sent, received
+        yield from self._transit(self.tp_group, self._cross_tp(bucket, home, returning=False))
+
+        passes.move(bucket.assemble, home, home)
+        for offset, count, rows, cols in bucket.batches:
+            self._orthogonalize(home[offset : offset + count * rows * cols].view(count, rows, cols))
+        passes.move(bucket.disassemble, home, home)
+        yield from self._transit(self.tp_group, self._cross_tp(bucket, home, returning=True))
+
+        back = AllToAll(shard.received, shard.sent)
+        sent, received = self._empty(sum(back.sent)), self._empty(sum(back.received))
+        passes.move([run.reversed() for run in bucket.inbound], home, sent)
+        work = _all_to_all(sent, received, back, self.shard_group)
+        passes.apply(bucket.resident, fragments, home)
+        del home
+        yield from self._transit(self.shard_group, work)
+        passes.apply(bucket.outbound, fragments, received)
+
+    @staticmethod
+    def _transit(group: dist.ProcessGroup | None, work: dist.Work | None) -> Iterator[None]:
+        # Pausing even with nothing to send keeps all ranks' collectives in one order.
+        if group:
+            yield
+        if work:
+            work.wait()
+
+    def _cross_tp(self, bucket: Bucket, home: Tensor, returning: bool) -> dist.Work | None:
+        exchange, group = bucket.tp_exchange, self.tp_group
+        if exchange is None or group is None:
+            return None
+        if isinstance(exchange, AllGather):
+            if returning:
+                return None
+            gathered = home[: group.size() * exchange.size]
+            own = gathered.view(group.size(), -1)[self._tp_rank]
+            return dist.all_gather_into_tensor(gathered, own, group=group, async_op=True)
+        sent = home[: sum(exchange.sent)]
+        received = home[len(sent) : len(sent) + sum(exchange.received)]
+        if returning:
+            return _all_to_all(received, sent, AllToAll(exchange.received, exchange.sent), group)
+        return _all_to_all(sent, received, exchange, group)
+
+    def _orthogonalize(self, blocks: Tensor) -> None:
+        update = orthogonalize(blocks, self._coefficients, self._ns_dtype)
+        # A one-element fp32 factor makes the product fp32, so it is rounded only once.
+        scale = torch.full((1,), self._scale(*blocks.shape[1:]), device=self.device)
+        torch.mul(update, scale, out=blocks)
+
+    def _scale(self, m: int, n: int) -> float:
+        return self.settings.extra_scale_factor * SCALES[self.settings.scale_mode](m, n)
+
+    def _empty(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=self._wire_dtype, device=self.device)
+
+    def _connect(self) -> None:
+        """Compare plans, and open every connection now: NCCL can deadlock opening them mid-step."""
+        digests = {self.plan.digest}
+        groups = [group for group in (self.shard_group, self.tp_group) if group]
+        for group in groups:
+            gathered: list[Any] = [None] * group.size()
+            dist.all_gather_object(gathered, digests, group=group)
+            digests = digests.union(*gathered)
+        if len(digests) > 1:
+            raise ValueError(
+                "Ranks that share weights made different Muon plans. They must have the same "
+                "model, the same trainable weights, the same settings and the same megatron-muon."
+            )
+        for group in groups if self.plan.buckets else ():
+            greeting = self._empty(group.size()).zero_()
+            dist.all_to_all_single(torch.empty_like(greeting), greeting, group=group)
+
+
+def _all_to_all(
+    sent: Tensor, received: Tensor, sizes: AllToAll, group: dist.ProcessGroup | None
+) -> dist.Work | None:
+    if not sizes.sent:
+        return None
+    return dist.all_to_all_single(
+        received, sent, sizes.received, sizes.sent, group=group, async_op=True
+    )

@@ -1,0 +1,108 @@
+"""One rank's plan for a row step: which elements add to which sum of squares."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from megatron_muon.rules.norms import normalizes_rows
+from megatron_muon.sharding.blocks import Block, Weight
+from megatron_muon.sharding.runs import Run, coalesce
+
+
+class Tile(NamedTuple):
+    """Rectangles of `cols` columns within a fragment, all from blocks of one shape.
+
+    The run's source is the fragment. Its target is the first of the rectangle's sums: one for
+    each row, or for each column.
+    """
+
+    run: Run
+    cols: int
+    block_shape: tuple[int, int]
+
+    @property
+    def rows(self) -> int:
+        return self.run.width // self.cols
+
+    @property
+    def by_rows(self) -> bool:
+        return normalizes_rows(*self.block_shape)
+
+
+@dataclass(frozen=True)
+class RowSums:
+    tiles: tuple[Tile, ...]
+    size: int
+    # The sums that are partial along each axis. Sums outside both never travel.
+    shard_sums: range
+    tp_sums: range
+
+
+# (partial along the shard axis, partial along TP), in an order that keeps each axis contiguous.
+_SECTIONS = ((True, False), (True, True), (False, True), (False, False))
+
+
+def lay_out_row_sums(
+    weights: Sequence[Weight],
+    blocks: Sequence[Sequence[Block]],
+    tp_size: int,
+    shard_rank: int,
+    tp_rank: int,
+    run_limit: int,
+) -> RowSums:
+    """Give every row or column that RowNorm scales a sum, at the same index on all ranks."""
+    # A region is the sums of all of a weight's wide blocks, or those of one tall block.
+    regions: dict[tuple[bool, bool], list[tuple[int, list[Block], int]]] = defaultdict(list)
+    for index, weight in enumerate(weights):
+        rows, cols = weight.matrix.local_shape(tp_size)
+        sharded = weight.holder(0) != weight.holder(rows * cols - 1)
+        wide = []
+        for block in blocks[index]:
+            if normalizes_rows(block.rows, block.cols):
+                wide.append(block)
+            else:
+                regions[sharded, block.is_cut and block.cols == cols].append((index, [block], cols))
+        if wide:
+            regions[sharded, wide[0].cols != cols].append((index, wide, rows))
+
+    runs: dict[tuple[int, tuple[int, int]], list[Run]] = defaultdict(list)
+    size, ends = 0, []
+    for section in _SECTIONS:
+        for index, members, length in regions[section]:
+            for block in members:
+                shape = (block.rows, block.cols)
+                for start, row, col, rows, cols in _rectangles(
+                    weights[index], block, shard_rank, tp_rank
+                ):
+                    target = size + (row if normalizes_rows(*shape) else col)
+                    runs[cols, shape].append(Run(index, start, target, rows * cols))
+            size += length
+        ends.append(size)
+
+    tiles = tuple(
+        Tile(run, cols, shape)
+        for (cols, shape), alike in runs.items()
+        for run in coalesce(alike, run_limit)
+    )
+    return RowSums(tiles, size, shard_sums=range(ends[1]), tp_sums=range(ends[0], ends[2]))
+
+
+def _rectangles(
+    weight: Weight, block: Block, shard_rank: int, tp_rank: int
+) -> Iterator[tuple[int, int, int, int, int]]:
+    """Yield (offset in the fragment, row, column, rows, columns) for a rank's share of a block.
+
+    A fragment can start and end in the middle of a row, so a range of rows gives up to three.
+    """
+    if (part := block.parts.get(tp_rank)) is None:
+        return
+    origin = weight.first_element(shard_rank)
+    for top, bottom in part.ranges:
+        start, stop = weight.clip(top * part.cols, bottom * part.cols, shard_rank)
+        while start < stop:
+            row, col = divmod(start, part.cols)
+            cols = min(part.cols - col, stop - start)
+            rows = (stop - start) // cols if cols == part.cols else 1
+            yield start - origin, row, col, rows, cols
+            start += rows * cols

@@ -1,0 +1,43 @@
+"""The start-up table: each kind of weight, its optimizer, its blocks and its update's size."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from megatron_muon.rules.norms import update_rms
+from megatron_muon.settings import MuonSettings
+from megatron_muon.sharding.blocks import Matrix, blocks_of
+
+
+class Row(NamedTuple):
+    weight: str
+    optimizer: str
+    blocks: str = "-"
+    rms: str = "-"
+
+
+def muon_row(kind: str, matrix: Matrix, tp_size: int, settings: MuonSettings) -> Row:
+    blocks = blocks_of(matrix, tp_size, settings.tp_mode == "blockwise")
+    shapes = Counter((block.rows, block.cols) for block in blocks)
+    sizes = (
+        settings.extra_scale_factor * update_rms(*shape, settings.scale_mode) for shape in shapes
+    )
+    return Row(
+        kind,
+        "Muon",
+        ", ".join(f"{count} of {rows}x{cols}" for (rows, cols), count in shapes.items()),
+        ", ".join(dict.fromkeys(f"{size:.3g}" for size in sizes)),
+    )
+
+
+def format_table(rows: Iterable[Row], settings: MuonSettings) -> str:
+    lines = [Row("weight", "optimizer", "blocks", "update RMS / lr"), *dict.fromkeys(rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    notes = ["AdamW's usual update RMS is about 0.2 of its rate."]
+    if settings.refresh_period > 1:
+        notes.append(
+            f"NS runs every {settings.refresh_period} steps; "
+            f"a row step is {settings.row_scale:g} times the size shown."
+        )
+    return "\n".join([*table, " ".join(notes)])

@@ -1,0 +1,60 @@
+"""Write text as one of Megatron's indexed data sets, one token for each UTF-8 byte.
+
+Train on it with `--tokenizer-type NullTokenizer --vocab-size 256`. Byte 255, which UTF-8 never
+uses, ends each document.
+"""
+
+import argparse
+import random
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+END_OF_DOCUMENT = 255
+
+
+def python_reference() -> list[str]:
+    """Return the prose paragraphs of the language reference that ships with Python."""
+    paragraphs = (" ".join(each.split()) for text in topics.values() for each in text.split("\n\n"))
+    # Topics repeat each other, and a repeat would leak from training into validation.
+    prose = sorted({each for each in paragraphs if len(each) > 120 and ">>>" not in each})
+    random.Random(0).shuffle(prose)
+    return prose
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prefix", type=Path, help="writes PREFIX.bin and PREFIX.idx")
+    parser.add_argument(
+        "files",
+        nargs="*",
+        type=Path,
+        help="UTF-8 text files, in which blank lines end documents (default: Python's reference)",
+    )
+    options = parser.parse_args()
+    documents = [] if options.files else python_reference()
+    for file in options.files:
+        try:
+            lines = file.read_text(encoding="utf-8-sig").split("\n")
+        except (OSError, UnicodeDecodeError) as error:
+            parser.error(f"cannot read {file} as UTF-8 text: {error}")
+        text = "\n".join(line.rstrip() for line in lines)
+        documents += filter(None, (each.strip("\n") for each in text.split("\n\n")))
+    if not documents:
+        parser.error("the files hold no text")
+
+    options.prefix.parent.mkdir(parents=True, exist_ok=True)
+    builder = IndexedDatasetBuilder(f"{options.prefix}.bin", dtype=np.uint16)
+    for document in documents:
+        builder.add_item(torch.tensor([*document.encode(), END_OF_DOCUMENT]))
+        builder.end_document()
+    builder.finalize(f"{options.prefix}.idx")
+    tokens = sum(len(document.encode()) + 1 for document in documents)
+    print(f"wrote {len(documents)} documents, {tokens} tokens, to {options.prefix}.bin")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from megatron_muon.rules import newton_schulz as ns
+from megatron_muon.rules.coefficients import COEFFICIENT_SETS, coefficients
+from megatron_muon.rules.norms import row_norm
+from tests import reference
+
+QUINTIC = coefficients("quintic", 5)
+
+
+def with_spectrum(rows, cols, values, seed=0):
+    rng = np.random.default_rng(seed)
+    left, _, right = np.linalg.svd(rng.standard_normal((rows, cols)), full_matrices=False)
+    return torch.tensor((left * values(np.arange(1.0, min(rows, cols) + 1))) @ right).float()
+
+
+def real_momentum():
+    """The momentum of a layer that is learning a regression."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 192), torch.nn.GELU(), torch.nn.Linear(192, 8))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.95)
+    for _ in range(50):
+        inputs = torch.randn(32, 64) + 1
+        optimizer.zero_grad()
+        (model(inputs) - inputs[:, :8].sin()).square().mean().backward()
+        optimizer.step()
+    return optimizer.state[model[0].weight]["momentum_buffer"]
+
+
+def stock_bf16(block, steps):
+    x = (block / block.norm()).bfloat16()
+    x = x.T if block.shape[0] > block.shape[1] else x
+    for a, b, c in steps:
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, alpha=c, beta=b), x, beta=a)
+    return (x.T if block.shape[0] > block.shape[1] else x).float()
+
+
+def at_default_precision(block, steps, dtype):
+    return ns.orthogonalize(block.bfloat16()[None], steps, dtype)[0].bfloat16().float()
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1), (1, 9), (9, 1), (7, 7), (13, 50), (50, 13), (300, 300), (270, 610), (610, 270)],
+)
+def test_every_shape_of_batch_matches_the_reference(shape):
+    blocks = torch.randn(3, *shape, generator=torch.Generator().manual_seed(1))
+    kept = blocks.clone()
+    for block, result in zip(blocks, ns.orthogonalize(blocks, QUINTIC), strict=True):
+        assert reference.error(result, reference.newton_schulz(block)) < 2e-5
+    assert torch.equal(blocks, kept)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 4, 5, 7, 12])
+@pytest.mark.parametrize("name", COEFFICIENT_SETS)
+def test_coefficient_sets_give_what_they_give_in_stock(name, steps):
+    stock = pytest.importorskip("emerging_optimizers.orthogonalized_optimizers.muon_utils")
+    block = with_spectrum(24, 70, lambda k: 1 / k)
+    ours = ns.orthogonalize(block[None], coefficients(name, steps))[0]
+    assert reference.error(ours, stock.newton_schulz(block, steps, name).numpy()) < 3e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("shape", [(128, 128), (96, 384), (384, 96)])
+@pytest.mark.parametrize("power", [0, 0.5, 1])
+def test_default_precision_is_within_its_bound(power, shape, dtype):
+    block = with_spectrum(*shape, lambda k: k**-power)
+    result = at_default_precision(block, QUINTIC, dtype)
+    assert reference.error(result, reference.newton_schulz(block)) < 3e-2
+
+
+HARD_BLOCKS = {
+    "1/k": lambda: with_spectrum(96, 384, lambda k: 1 / k),
+    "1/k^2": lambda: with_spectrum(96, 384, lambda k: k**-2),
+    "exponential": lambda: with_spectrum(96, 384, lambda k: 0.7**k),
+    "rank 1": lambda: with_spectrum(96, 384, lambda k: k <= 1),
+    "rank 4": lambda: with_spectrum(384, 96, lambda k: k <= 4),
+    "square": lambda: with_spectrum(128, 128, lambda k: k**-2),
+    "real momentum": real_momentum,
+}
+
+
+@pytest.mark.parametrize("name", COEFFICIENT_SETS)
+@pytest.mark.parametrize("spectrum", HARD_BLOCKS)
+def test_half_precision_is_no_worse_than_stock_on_any_spectrum(spectrum, name):
+    block, steps = HARD_BLOCKS[spectrum](), coefficients(name, 5)
+    expected = reference.newton_schulz(block, steps)
+    ours = reference.error(at_default_precision(block, steps, torch.float16), expected)
+    assert ours <= reference.error(stock_bf16(block, steps), expected)
+
+
+@pytest.mark.parametrize("rule", [lambda blocks: ns.orthogonalize(blocks, QUINTIC), row_norm])
+def test_scale_does_not_matter_above_the_threshold_and_gives_zero_below(rule):
+    block = torch.randn(9, 20, generator=torch.Generator().manual_seed(2))
+    large, small, vanishing, zero = rule(torch.stack([block * s for s in (1e-3, 1e-12, 1e-16, 0)]))
+    assert reference.error(small, large.numpy()) < 1e-5
+    assert not vanishing.any()
+    assert not zero.any()
+
+
+@pytest.mark.parametrize("shape", [(5, 9), (9, 5), (6, 6)])
+def test_row_norm_scales_the_longer_vectors(shape):
+    block = torch.randn(shape, generator=torch.Generator().manual_seed(3))
+    assert reference.error(row_norm(block), reference.row_norm(block.double().numpy())) < 1e-6
+
+
+@pytest.mark.parametrize("steps", [1, 2, 5, 6])
+@pytest.mark.parametrize("shape", [(16, 16), (16, 64), (48, 16)])
+def test_flop_count_is_what_runs_at_one_triangle_a_product(shape, steps):
+    def halved(left, right, *rest):
+        nonlocal saved
+        saved += left.shape[1] * left.shape[2] * right.shape[2]
+        return torch.bmm(left, right)
+
+    saved = 0
+    with FlopCounterMode(display=False) as counter:
+        ns.orthogonalize(torch.ones(1, *shape), coefficients("simple", steps), product=halved)
+    assert counter.get_total_flops() - saved == ns.flops(*shape, steps)
+
+
+def test_callers_precision_settings_neither_reach_ns_nor_change():
+    block = with_spectrum(40, 90, lambda k: 1 / k)
+    expected = ns.orthogonalize(block[None], QUINTIC)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu"):
+            assert torch.equal(ns.orthogonalize(block[None], QUINTIC), expected)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
