@@ -4,9 +4,8 @@ import sys
 import pytest
 import torch
 
-from tests.harness.ranks import ROOT, Ranks
+from tests.harness.ranks import ROOT, Ranks, Worker, launcher
 from tests.harness.runs import Trainer
-
 
 
 def pytest_runtest_setup(item):
@@ -16,21 +15,18 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def ranks(tmp_path_factory):
-    """`ranks(n)` gives n running processes."""
-    pools = {}
+    """`ranks(n)` runs jobs on n processes; with `stock`, on a Megatron without our hooks."""
+    workers = {}
 
-    def get(size):
-        pool = pools.pop(size, None)
-        if pool is None or not pool.alive:
-            if pool:
-                pool.stop()
-            pool = Ranks(size, tmp_path_factory.mktemp(f"ranks{size}-"))
-        pools[size] = pool
-        return pool
+    def get(size, stock=False):
+        arguments = (ROOT / "tests/harness/stock.py",) if stock else tuple(launcher(size))
+        if arguments not in workers or not workers[arguments].alive:
+            workers[arguments] = Worker(arguments, tmp_path_factory.mktemp("worker"))
+        return Ranks(workers[arguments], size)
 
     yield get
-    for pool in pools.values():
-        pool.stop()
+    for worker in workers.values():
+        worker.stop()
 
 
 @pytest.fixture(scope="session")

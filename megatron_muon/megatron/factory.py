@@ -1,4 +1,4 @@
-"""Has Megatron build its buffers and groups as for Adam, with our optimizers in place of its own."""
+"""Has Megatron build its buffers and groups as for Adam, around our optimizers."""
 
 import copy
 import math

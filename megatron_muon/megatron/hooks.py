@@ -12,12 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from megatron_muon.megatron import checkpoints, flags
-from megatron_muon.megatron.patching import when_imported, wrap
+from megatron_muon.megatron.patching import Original, when_imported, wrap
 from megatron_muon.megatron.refusals import refuse_unsupported
 from megatron_muon.megatron.report import say
 from megatron_muon.settings import MuonSettings
-
-type _Original = Callable[..., Any]
 
 
 class _Installation:
@@ -53,7 +51,7 @@ def require_device() -> None:
         )
 
 
-def _keep_flat_layout(original: _Original, optimizer: str, *args: Any, **kwargs: Any) -> Any:
+def _keep_flat_layout(original: Original, optimizer: str, *args: Any, **kwargs: Any) -> Any:
     if optimizer in flags.MUON_NAMES:
         return "muon", False
     return original(optimizer, *args, **kwargs)
@@ -68,12 +66,12 @@ def _spell_out_distributed(options: Any) -> None:
         options.use_layer_wise_distributed_optimizer = False
 
 
-def _finalize_config(original: _Original, config: Any) -> None:
+def _finalize_config(original: Original, config: Any) -> None:
     _spell_out_distributed(config)
     original(config)
 
 
-def _validate_config(original: _Original, config: Any) -> None:
+def _validate_config(original: Original, config: Any) -> None:
     if config.optimizer in flags.MUON_NAMES:
         refuse_unsupported(config)
         flags.resolve_settings(_Installation.settings, config)
@@ -83,7 +81,7 @@ def _validate_config(original: _Original, config: Any) -> None:
     original(config)
 
 
-def _build_optimizer(original: _Original, config: Any, *args: Any, **kwargs: Any) -> Any:
+def _build_optimizer(original: Original, config: Any, *args: Any, **kwargs: Any) -> Any:
     if config.optimizer not in flags.MUON_NAMES:
         return original(config, *args, **kwargs)
     from megatron_muon.megatron.factory import build_optimizer
@@ -93,18 +91,18 @@ def _build_optimizer(original: _Original, config: Any, *args: Any, **kwargs: Any
     return build_optimizer(settings, config, *args, **kwargs)
 
 
-def _compile_if_needed(original: _Original) -> None:
+def _compile_if_needed(original: Original) -> None:
     if (Path(inspect.getfile(original)).parent / "Makefile").exists():
         original()
 
 
-def _add_flags(original: _Original, parser: Any) -> Any:
+def _add_flags(original: Original, parser: Any) -> Any:
     parser = original(parser)
     flags.add_flags(parser, _Installation.defaults)
     return parser
 
 
-def _read_flags(original: _Original, args: Any, *rest: Any, **kwargs: Any) -> Any:
+def _read_flags(original: Original, args: Any, *rest: Any, **kwargs: Any) -> Any:
     require_device()
     settings = flags.own_settings(args)
     if getattr(args, "yaml_cfg", None) and any(arg.startswith("--muon-") for arg in sys.argv):

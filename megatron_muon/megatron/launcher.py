@@ -1,19 +1,11 @@
-"""`python -m megatron_muon [--cpu] SCRIPT ARGS`: runs a Megatron script with the hooks installed."""
+"""`python -m megatron_muon [--cpu] SCRIPT ARGS`: runs a Megatron script with our hooks."""
 
 import argparse
-import os
 import runpy
 import sys
 from pathlib import Path
 
 from megatron_muon.megatron.patching import when_imported
-
-# Torch reads these when it is imported.
-_CPU_ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "CUDA_DEVICE_MAX_CONNECTIONS": "1",
-    "TORCHDYNAMO_DISABLE": "1",
-}
 
 
 def main() -> None:
@@ -25,7 +17,9 @@ def main() -> None:
     parser.add_argument("--cpu", action="store_true", help="run Megatron on the CPU, over gloo")
     parser.add_argument("script", metavar="SCRIPT", help="the pretraining script")
     parser.add_argument("args", metavar="ARGS", nargs=argparse.REMAINDER, help="its arguments")
-    options = parser.parse_args()
+    # Argparse gets only our own words: it would drop a "--" from the script's.
+    ours = next((at for at, word in enumerate(sys.argv[1:], 2) if word[:1] != "-"), len(sys.argv))
+    options, arguments = parser.parse_args(sys.argv[1:ours]), sys.argv[ours:]
     script = Path(options.script)
     if not script.is_file():
         parser.error(f"no such script: {options.script}")
@@ -33,15 +27,14 @@ def main() -> None:
     # As under `python SCRIPT`: its folder leads the path, where `-m` put the working directory.
     if not sys.flags.safe_path:
         sys.path[0] = str(script.resolve().parent)
-    sys.argv = [options.script, *options.args]
-    prepare(options.cpu, wants_help=bool({"-h", "--help"} & set(options.args)))
+    sys.argv = [options.script, *arguments]
+    prepare(options.cpu, wants_help=bool({"-h", "--help"} & set(arguments)))
     runpy.run_path(options.script, run_name="__main__")
 
 
 def prepare(cpu: bool, wants_help: bool = False) -> None:
     """Arrange the hooks without importing Megatron, so that the script chooses which one."""
     if cpu:
-        os.environ.update(_CPU_ENVIRONMENT)
         from megatron_muon.megatron.cpu import enable_cpu_mode
 
         enable_cpu_mode()

@@ -17,6 +17,8 @@ from megatron_muon.megatron.checkpoints import check_stamp, saved_stamp
 from megatron_muon.megatron.inner import Holding, InnerOptimizer
 from megatron_muon.megatron.verify import Verifier
 
+_MASTERS = "fp32_from_fp16_params"
+
 
 class MuonDistributedOptimizer(DistributedOptimizer):
     """Muon on the flat layout of Megatron's `DistributedOptimizer`.
@@ -111,6 +113,18 @@ class MuonFloat16Optimizer(Float16OptimizerWithFloat16Params):
     def locate(self, param: nn.Parameter) -> Holding:
         master = param if param.dtype == torch.float32 else vars(param)["main_param"]
         return Holding(master, start=0, shard_size=param.numel())
+
+    def sharded_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Key the masters by group: Megatron cannot load a list in which some groups are empty."""
+        state_dict = super().sharded_state_dict(*args, **kwargs)
+        groups = enumerate(state_dict[_MASTERS])
+        return {**state_dict, _MASTERS: {index: masters for index, masters in groups if masters}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if isinstance(saved := state_dict.get(_MASTERS, {}), dict):
+            groups = [saved.get(index, []) for index in range(len(self.param_groups))]
+            state_dict = {**state_dict, _MASTERS: groups}
+        super().load_state_dict(state_dict)
 
 
 class MuonFP32Optimizer(FP32Optimizer):

@@ -10,6 +10,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+# What a hook gets as its first argument.
+type Original = Callable[..., Any]
+
 
 def when_imported(name: str, callback: Callable[[], None]) -> None:
     """Call `callback` once the module has been imported: now, if it already has."""

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from megatron.core.utils import get_pg_rank
-from torch import Tensor
 
 from megatron_muon.megatron.inner import InnerOptimizer
 from megatron_muon.megatron.routing import Route
@@ -53,7 +52,7 @@ def attach_qk_clip(
         )
 
 
-def _exponents(attention: Any) -> list[tuple[Tensor, list[tuple[int, float]]]]:
+def _exponents(attention: Any) -> list[tuple[Any, list[tuple[int, float]]]]:
     """Share η between Q and K so that every logit shrinks by exactly η."""
     config = attention.config
     alpha = config.qk_clip_alpha

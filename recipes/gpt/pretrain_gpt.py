@@ -1,4 +1,4 @@
-"""Pretrain a GPT on Megatron's indexed data sets: an ordinary Megatron script, for any optimizer."""
+"""Pretrain a GPT on Megatron's indexed data sets: an ordinary Megatron script."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

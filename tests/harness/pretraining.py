@@ -24,9 +24,6 @@ class Scenario:
     def patches(self):
         return []
 
-    def configure(self, config):
-        pass
-
     def change_model(self, model):
         pass
 
@@ -94,7 +91,6 @@ def pretrain_job(store, argv, scenario):
             stack.enter_context(patch)
         config = pretrain_gpt.configure()
         config.model.pre_wrap_hooks.append(change_models)
-        scenario.configure(config)
         observer = Observer(scenario, stack)
         callbacks = CallbackManager()
         callbacks.register("on_train_start", observer.start)
@@ -204,6 +200,9 @@ class Observer:
             each for each in self.optimizer.chained_optimizers if hasattr(each, "gbuf_ranges")
         ]
         master = getattr(param, "main_param", None)
+        if getattr(param, "is_managed_by_layer_wise_optimizer", False):
+            # Stock Muon gives whole weights to ranks.
+            return (range(0), torch.empty(0)) if master is None else (range(param.numel()), master)
         if not sharded or not param.requires_grad:
             return range(param.numel()), param if master is None else master
         for optimizer in sharded:

@@ -1,0 +1,119 @@
+"""The launcher, `install()` and the patch, each in a process of its own."""
+
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from tests.harness.pretraining import Scenario
+from tests.harness.ranks import ENVIRONMENT, ROOT, launcher
+from tests.harness.runs import SHARDED
+from tests.reference import Muon, Training
+
+RECIPE = ROOT / "recipes/gpt/pretrain_gpt.py"
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+
+
+def python(*arguments, cwd=None, **environment):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env={**ENVIRONMENT, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=240,
+    )
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the installed Megatron, laid out as a source tree."""
+    (installed,) = find_spec("megatron").submodule_search_locations
+    shutil.copytree(installed, tmp_path / "a checkout/megatron")
+    return tmp_path / "a checkout"
+
+
+def test_importing_the_package_imports_and_changes_nothing():
+    code = (
+        "import sys; finders = list(sys.meta_path); import megatron_muon;"
+        "assert sys.meta_path == finders;"
+        "from megatron_muon import MuonSettings, declare_blocks, install;"
+        "assert not {'megatron', 'triton'} & set(sys.modules)"
+    )
+    process = python("-c", code)
+    assert process.returncode == 0, process.stdout
+
+
+def test_a_checkouts_own_script_trains_on_that_checkout(train, checkout):
+    script = shutil.copy(RECIPE, checkout)
+    # Shadow the optional package with one that cannot be used.
+    (checkout / "emerging_optimizers.py").write_text("raise ImportError('not installed')")
+    (checkout / "emerging_optimizers-0.0.dist-info").mkdir()
+    (checkout / "emerging_optimizers-0.0.dist-info/METADATA").write_text("Version: 0.0")
+    argv = train.argv([SHARDED, "--muon-verify-steps 1 --log-interval 1"])
+    process = python(*TORCHRUN, *launcher(1), script, *argv)
+    assert process.returncode == 0, process.stdout
+    for package in ("core", "training"):
+        assert f"from {checkout}/megatron/{package}\n" in process.stdout
+    assert "verified update 0" in process.stdout
+
+
+def test_the_patch_needs_no_launcher(train, checkout):
+    subprocess.run(["git", "apply", ROOT / "patches/megatron-lm.patch"], cwd=checkout, check=True)
+    argv = train.argv([SHARDED, "--muon-refresh-period 3 --muon-verify-steps 2"])
+    process = python(
+        *(*TORCHRUN, ROOT / "tests/harness/stock.py", RECIPE, *argv),
+        PYTHONPATH=f"{checkout}:{ROOT}",
+    )
+    assert process.returncode == 0, process.stdout
+    assert f"from {checkout}/megatron/training\n" in process.stdout
+    assert "verified update 1" in process.stdout
+
+
+def test_another_megatron_is_refused_even_if_the_script_picks_it_late(tmp_path):
+    (tmp_path / "old/megatron/core").mkdir(parents=True)
+    (tmp_path / "old/megatron/core/__init__.py").write_text("__version__ = '0.9.0'")
+    script = tmp_path / "script.py"
+    script.write_text("import sys; sys.path.insert(0, 'old'); import megatron.core; print('ran')")
+    process = python("-m", "megatron_muon", script, "--help", cwd=tmp_path)
+    assert process.returncode
+    assert f"cannot hook Megatron 0.9.0 in {tmp_path}/old/megatron/core" in process.stdout
+    assert "ran" not in process.stdout.splitlines()
+
+
+def test_the_script_gets_its_arguments_untouched(tmp_path):
+    script = tmp_path / "my script.py"
+    script.write_text("import sys; print(__name__, sys.argv[1:]); sys.exit(3)")
+    arguments = ["--", "--cpu", "-h", "a b", "$(x) 'y'"]
+    process = python("-m", "megatron_muon", script, *arguments)
+    assert (process.returncode, process.stdout) == (3, f"__main__ {arguments}\n")
+
+
+def test_a_missing_script_is_named():
+    assert "no such script: nowhere.py" in python("-m", "megatron_muon", "nowhere.py").stdout
+
+
+def test_without_a_gpu_the_message_names_cpu_mode():
+    process = python("-m", "megatron_muon", RECIPE, CUDA_VISIBLE_DEVICES="")
+    assert process.returncode
+    assert "python -m megatron_muon --cpu SCRIPT" in process.stdout
+    assert "Traceback" not in process.stdout
+
+
+class InstalledLate(Scenario):
+    """Megatron and the recipe, with their `from` imports, are loaded before `install()`."""
+
+    def patches(self):
+        import megatron_muon
+
+        megatron_muon.install(megatron_muon.MuonSettings(refresh_period=2, momentum=0.95))
+        return []
+
+
+def test_install_works_after_the_imports_and_the_command_line_wins(train):
+    flags = "--muon-refresh-period 3 --muon-fp32-matmul-prec high"
+    run = train(2, SHARDED, flags, scenario=InstalledLate(), stock=True)
+    Training(Muon(period=3, momentum=0.95)).check(run)

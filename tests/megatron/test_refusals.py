@@ -1,0 +1,119 @@
+"""Bad input stops every rank before the first step, with a message that names the cause."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from megatron_muon import MuonSettings, declare_blocks
+from tests.harness.pretraining import Scenario
+from tests.harness.runs import SHARDED, pp, tp
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--muon-refresh-period 0",
+        "--muon-momentum 1",
+        "--muon-momentum -0.1",
+        "--muon-momentum nan",
+        "--muon-row-scale -1",
+        "--muon-row-scale inf",
+        "--muon-extra-scale-factor nan",
+        "--muon-extra-scale-factor -2",
+        "--muon-lr nan",
+        "--muon-coefficient-type cubic",
+        "--muon-coefficient-type custom",
+        "--muon-num-ns-steps 0",
+        "--muon-fp32-matmul-prec low",
+        "--muon-verify-steps -1",
+        "--muon-split-qkv-per-head --muon-no-split-qkv",
+        "--muon-split-qkv-per-head --muon-split none",
+        "--muon-split-qkv-per-head --muon-split projection",
+        "--muon-split-mla-qkv --muon-no-split-qkv",
+        "--tensor-parallel-num-weight-shards 2",
+        "--expert-tensor-parallel-num-weight-shards 2",
+        "--optimizer-cpu-offload",
+        "--use-precision-aware-optimizer",
+        "--optimizer-cuda-graph",
+        "--use-megatron-fsdp",
+        "--use-torch-fsdp2",
+        "--fp4-param-gather",
+        "--layer-wise-param-layout compact",
+        "--muon-ns-batch-size 4",
+        "--muon-no-concurrent-groups",
+        "--dump-param-to-param-group-map map",
+        "--muon-refresh-period 3 --optimizer adaptive_muon",
+        "--muon-include no.such.weight",
+        "--muon-include *.bias",
+        "--muon-exclude module.*",
+        "--muon-exclude *",
+        "--muon-include *.layers.1.mlp.* --muon-exclude *.linear_fc2.weight",
+    ],
+)
+def test_the_message_names_the_flag(train, flags):
+    message = train.refusal(2, pp(2) * ("clude" in flags), SHARDED, flags)
+    assert message.startswith("ValueError")
+    for flag in (word for word in flags.split() if word.startswith("--")):
+        assert flag in message
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks are not in CPU mode")
+@pytest.mark.parametrize("flags", ["--fp8-format hybrid", "--fp8-param-gather", "--qk-clip"])
+def test_cpu_mode_refuses_what_would_do_nothing(train, flags):
+    assert f"--cpu cannot honour {flags.split()[0]}" in train.refusal(1, flags)
+
+
+def test_a_padded_vocabulary_is_not_a_muon_matrix(train):
+    message = train.refusal(2, tp(2), "--vocab-size 257 --muon-include *word_embeddings*")
+    assert "padded from 257 to 272" in message
+
+
+@dataclass
+class Mislabelled(Scenario):
+    """Spoils the description of one weight, on the last pipeline stage alone."""
+
+    fault: str
+
+    def change_model(self, model):
+        if model.post_process:
+            linear = model.decoder.layers[0].mlp.linear_fc2
+            if self.fault == "attributes":
+                linear.weight.tensor_model_parallel = False
+            else:
+                declare_blocks(linear, [20, 20])
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("attributes", "is (44, 38) by its tensor-parallel attributes, but (44, 76) by"),
+        ("blocks", "it has 44 rows, but its parts have 40"),
+    ],
+)
+def test_a_weight_whose_shape_is_in_doubt_is_named_on_every_rank(train, fault, cause):
+    message = train.refusal(4, tp(2), pp(2), SHARDED, scenario=Mislabelled(fault))
+    assert "decoder.layers.1.mlp.linear_fc2.weight" in message
+    assert cause in message
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"parts": []}, {"parts": [4, 0]}, {"parts": [6], "head_size": 4}, {"parts": [4], "name": "w"}],
+)
+def test_declare_blocks_checks_its_arguments(arguments):
+    with pytest.raises(ValueError, match=r"must be|has no parameter"):
+        declare_blocks(torch.nn.Linear(2, 4), **arguments)
+
+
+def test_settings_take_one_glob_as_one_glob():
+    assert MuonSettings(include="*.weight").include == ("*.weight",)
+
+
+def test_every_flag_is_documented():
+    from tests.harness.ranks import ROOT
+
+    usage = (ROOT / "docs/usage.md").read_text()
+    for setting in dataclasses.fields(MuonSettings):
+        assert f"`{setting.metadata['flag']}" in usage

@@ -1,0 +1,96 @@
+"""Times `optimizer.step()` on two ranks beside AdamW and stock Megatron's Muon."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+type Results = dict[str, dict[str, float]]
+
+BASE = "--hidden 768 --ffn 3072 --heads 12"
+WIDE = "--hidden 1024 --ffn 2816 --heads 16 --swiglu"
+CASES = {
+    "dp2": f"{BASE} --tp 1",
+    "tp2": f"{BASE} --tp 2",
+    "swiglu-dp2": f"{WIDE} --tp 1",
+    "swiglu-tp2": f"{WIDE} --tp 2",
+    "deep-dp2": f"{BASE} --tp 1 --deep",
+    "deep-tp2": f"{BASE} --tp 2 --deep",
+}
+
+
+def run_case(flags: str, periods: int) -> Results:
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "results.json")
+        command = [
+            *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+            *("--standalone", "--local-addr=127.0.0.1", "-m", "tools.bench_ranks"),
+            *flags.split(),
+            *(f"--periods={periods}", f"--output={output}"),
+            *["--cpu"] * (torch.cuda.device_count() < 2),
+        ]
+        environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+        process = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if process.returncode:
+            sys.exit(process.stdout + process.stderr)
+        results: Results = json.loads(output.read_text())
+        return results
+
+
+def print_figures(results: Results) -> None:
+    print("| optimizer | s/step | spread | sent, MB | by Muon, MB | held, MB | scratch, MB |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    for name, each in results.items():
+        sizes = (f"{each[key] / 1e6:.2f}" for key in ("sent", "sent_by_muon", "held", "scratch"))
+        print(f"| {name} | {each['seconds']:.3f} | {each['spread']:.0%} | {' | '.join(sizes)} |")
+
+
+def targets(results: Results, is_tp: bool) -> list[tuple[str, float, str, float]]:
+    """Return (measure, value, comparison, target) rows."""
+    if "AdamW" not in results:
+        shallow, deep = results.values()
+        return [
+            ("time at ten times the layers", deep["seconds"] / shallow["seconds"], "<=", 11),
+            ("scratch at ten times the layers", deep["scratch"] / shallow["scratch"], "<=", 1),
+        ]
+    stock = min(each["seconds"] for name, each in results.items() if name.startswith("stock"))
+    plain, periodic = results["K = 1"], results["K = 3"]
+    rows = [
+        ("K = 1 speed-up over stock's fastest", stock / plain["seconds"], ">=", 1.6),
+        ("K = 3 speed-up over stock's fastest", stock / periodic["seconds"], ">=", 3.5),
+        ("time that K = 3 saves", 1 - periodic["seconds"] / plain["seconds"], ">=", 0.47),
+        ("tensors held, over AdamW's", plain["held"] / results["AdamW"]["held"], "<=", 1),
+        ("bytes of state per Muon element", plain["state_per_element"], "<=", 8),
+    ]
+    if is_tp:
+        saved = 1 - periodic["sent_by_muon"] / plain["sent_by_muon"]
+        rows.append(("Muon's bytes that K = 3 saves", saved, ">=", 0.65))
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"from {', '.join(CASES)}")
+    parser.add_argument("--periods", type=int, default=5, help="timed periods of three steps")
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"no such case: {', '.join(unknown)}")
+    device = torch.cuda.get_device_name() if torch.cuda.device_count() > 1 else "one CPU core"
+    print(f"torch {torch.__version__}, {device} for each rank")
+    for case in options.cases or CASES:
+        print(f"\n## {case}: {CASES[case]}\n", flush=True)
+        results = run_case(CASES[case], options.periods)
+        print_figures(results)
+        print()
+        for measure, value, comparison, target in targets(results, "tp2" in case):
+            met = value >= target if comparison == ">=" else value <= target
+            print(f"- {measure}: {value:.3f} ({comparison} {target}: {'met' if met else 'MISSED'})")
+
+
+if __name__ == "__main__":
+    main()

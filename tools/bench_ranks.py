@@ -1,0 +1,185 @@
+"""One rank of `tools/bench.py`: builds every optimizer on one model and measures its step."""
+
+import argparse
+import json
+import os
+import statistics
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import megatron_muon
+from tools.meter import Meter, storage_bytes
+from tools.stock_muon import enable_stock_muon
+
+PERIOD = 3
+
+
+@dataclass
+class Contender:
+    model: Any
+    optimizer: Any
+    seconds: list[float] = field(default_factory=list)
+
+    def load_gradients(self) -> None:
+        for buffer in self.model.buffers:
+            buffer.grad_data.normal_(std=1e-3)
+
+    def timed_step(self) -> float:
+        self.load_gradients()
+        _wait_for_all()
+        start = time.perf_counter()
+        self.optimizer.step()
+        _wait_for_all()
+        return time.perf_counter() - start
+
+    def measure(self) -> dict[str, float]:
+        """Meter one period. Each figure is that of the rank where it is largest."""
+        with Meter() as meter:
+            for _ in range(PERIOD):
+                self.optimizer.step()
+        masters = self.optimizer.get_parameters()
+        state = _state_tensors(self.optimizer)
+        buffers = [
+            tensor
+            for buffer in self.model.buffers
+            for tensor in (buffer.param_data, buffer.grad_data)
+            if tensor is not None
+        ]
+        figures = {
+            "sent": meter.sent / PERIOD,
+            "sent_by_muon": meter.sent_by_muon / PERIOD,
+            "held": storage_bytes([*masters, *state, *buffers, *self.model.parameters()]),
+            "scratch": meter.peak,
+            "state_per_element": self._state_per_muon_element(),
+        }
+        largest = torch.tensor(list(figures.values()), dtype=torch.float64).cuda()
+        dist.all_reduce(largest, op=dist.ReduceOp.MAX)
+        return {
+            "seconds": statistics.median(self.seconds),
+            "spread": (max(self.seconds) - min(self.seconds)) / statistics.median(self.seconds),
+            **dict(zip(figures, largest.tolist(), strict=True)),
+        }
+
+    def _state_per_muon_element(self) -> float:
+        groups = [
+            group for group in self.optimizer.param_groups if group.get("optimizer") == "muon"
+        ]
+        masters = [master for group in groups for master in group["params"]]
+        state = [value for master in masters for value in self.optimizer.state[0, master].values()]
+        return storage_bytes([*masters, *state]) / max(sum(map(torch.numel, masters)), 1)
+
+
+def _state_tensors(optimizer: Any) -> list[torch.Tensor]:
+    if members := getattr(optimizer, "chained_optimizers", None):
+        return [tensor for member in members for tensor in _state_tensors(member)]
+    return [tensor for state in optimizer.state.values() for tensor in state.values()]
+
+
+def _wait_for_all() -> None:
+    torch.cuda.synchronize()
+    dist.barrier()
+
+
+def build(options: argparse.Namespace, layers: int, **optimizer: Any) -> Contender:
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+    from megatron.core.transformer import TransformerConfig
+    from megatron.training.training import wrap_model_chunks_with_ddp
+
+    config = TransformerConfig(
+        num_layers=layers,
+        hidden_size=options.hidden,
+        ffn_hidden_size=options.ffn,
+        num_attention_heads=options.heads,
+        gated_linear_unit=options.swiglu,
+        tensor_model_parallel_size=options.tp,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        use_cpu_initialization=True,
+    )
+    model = GPTModel(config, get_gpt_layer_local_spec(), vocab_size=128, max_sequence_length=128)
+    settings = OptimizerConfig(
+        **{"use_distributed_optimizer": True, **optimizer},
+        lr=1e-3,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+        muon_fp32_matmul_prec="high",
+        muon_split_qkv_per_head=True,
+    )
+    settings.finalize_optimizer_config()
+    (wrapped,) = wrap_model_chunks_with_ddp(
+        [model.cuda().bfloat16()],
+        config,
+        DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, use_distributed_optimizer=settings.use_distributed_optimizer
+        ),
+        use_layer_wise_distributed_optimizer=settings.use_layer_wise_distributed_optimizer,
+        layer_wise_param_layout=settings.layer_wise_param_layout,
+        DP=DistributedDataParallel,
+    )
+    return Contender(wrapped, get_megatron_optimizer(settings, [wrapped]))
+
+
+def build_all(options: argparse.Namespace) -> dict[str, Contender]:
+    """Build the peers first: `install()` changes what Megatron builds, not what it has built."""
+    contenders = {}
+    if not options.deep:
+        contenders["AdamW"] = build(options, 2, optimizer="adam")
+        modes: dict[str, dict[str, Any]] = {
+            layout: {"layer_wise_param_layout": layout} for layout in ("padded", "compact")
+        }
+        if options.tp > 1:
+            modes = {
+                mode: {"muon_tp_mode": mode, "use_distributed_optimizer": False}
+                for mode in ("distributed", "duplicated")
+            }
+        for mode, flags in modes.items():
+            contenders[f"stock Muon, {mode}"] = build(options, 2, optimizer="muon", **flags)
+    for period, layers in ((1, 2), (1, 20)) if options.deep else ((1, 2), (PERIOD, 2)):
+        megatron_muon.install(megatron_muon.MuonSettings(refresh_period=period, tp_mode="auto"))
+        name = f"K = {period}" + (f", {layers} layers" if options.deep else "")
+        contenders[name] = build(options, layers, optimizer="muon")
+    return contenders
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("hidden", "ffn", "heads", "tp", "periods"):
+        parser.add_argument(f"--{name}", type=int, required=True)
+    for name in ("swiglu", "deep", "cpu"):
+        parser.add_argument(f"--{name}", action="store_true")
+    parser.add_argument("--output", type=Path, required=True)
+    options = parser.parse_args()
+
+    enable_stock_muon()
+    if options.cpu:
+        from megatron_muon.megatron.cpu import enable_cpu_mode
+
+        enable_cpu_mode()
+    from megatron.core import parallel_state
+
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl")
+    parallel_state.initialize_model_parallel(options.tp)
+    contenders = build_all(options)
+    # Taking turns period by period spreads the machine's noise over all of them.
+    for period in range(1 + options.periods):
+        for contender in contenders.values():
+            seconds = statistics.mean(contender.timed_step() for _ in range(PERIOD))
+            if period:
+                contender.seconds.append(seconds)
+    results = {name: contender.measure() for name, contender in contenders.items()}
+    if dist.get_rank() == 0:
+        options.output.write_text(json.dumps(results))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
