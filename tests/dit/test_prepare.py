@@ -1,0 +1,229 @@
+"""`prepare` on the files that people really have, with the built-in encoders."""
+
+import json
+import struct
+import tarfile
+import zlib
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageFile
+
+from megatron_muon.dit import store
+from megatron_muon.dit.cli import main
+from megatron_muon.dit.encoders import TextEncoder
+from megatron_muon.dit.images import read_image
+from megatron_muon.dit.store import Store
+
+BUILT_IN = "--vae grey-pixels --text-encoder words --image-size 4 --text-length 6 --shard-size 2"
+CAPTIONS = {
+    "a.png": "a red, round café",
+    "b b.PNG": 'the "blue"; one',
+    "sub/ü.png": "3",
+    "z.png": "z",
+}
+
+
+def prepare(source, out, flags=""):
+    main(["prepare", str(source), str(out), *f"{BUILT_IN} {flags}".split()])
+    return out
+
+
+def contents(folder):
+    data = Store(folder)
+    return sorted((data[i][0].tolist(), data[i][1].tolist()) for i in range(len(data)))
+
+
+def write_images(folder):
+    for index, name in enumerate(CAPTIONS):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (6, 5), (51 * index,) * 3).save(folder / name, "PNG")
+    return folder
+
+
+def with_sidecars(folder):
+    for name, caption in CAPTIONS.items():
+        (write_images(folder) / name).with_suffix(".txt").write_text(caption)
+    return folder
+
+
+@pytest.fixture
+def expected():
+    text = TextEncoder("words", 6, torch.device("cpu"))
+    embeddings = text.embed(text.tokenize(list(CAPTIONS.values())))
+    greys = [torch.full((1, 4, 4), 0.4 * index - 1).half() for index in range(4)]
+    return [(grey.tolist(), each.tolist()) for grey, each in zip(greys, embeddings, strict=True)]
+
+
+def table(separator, header, newline="\n"):
+    quote = '"'
+    rows = [
+        f'{name}{separator}"{text.replace(quote, 2 * quote)}"' for name, text in CAPTIONS.items()
+    ]
+    return newline.join([header, *rows, ""])
+
+
+def json_lines(name, caption, newline):
+    return newline.join(json.dumps({name: n, caption: c}) for n, c in CAPTIONS.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding"),
+    [
+        ("metadata.csv", table(",", "file_name,text"), "utf-8"),
+        ("metadata.csv", table(";", "File Name;CAPTION", "\r\n\r\n"), "utf-8-sig"),
+        ("Metadata.CSV", table("\t", "My pictures\n\nimage\tPrompt", "\r"), "utf-16"),
+        ("metadata.csv", table(", ", "file_name, text").replace("sub/", "sub\\") + ",\n", "utf-8"),
+        ("metadata.jsonl", json_lines("file_name", "text", "\n"), "utf-8"),
+        ("metadata.jsonl", json_lines("File_Name", "Caption", "\r\n \r\n"), "utf-8-sig"),
+    ],
+)
+def test_metadata_files(tmp_path, expected, name, text, encoding):
+    (write_images(tmp_path / "in/train") / name).write_bytes(text.encode(encoding))
+    assert contents(prepare(tmp_path / "in", tmp_path / "out")) == expected
+
+
+def test_sidecars_however_they_were_saved(tmp_path, expected):
+    source = with_sidecars(tmp_path / "in")
+    (source / "a.txt").write_bytes("\r\na red,\r\nround café\r\n\r\n".encode("utf-8-sig"))
+    (source / "z.txt").rename(source / "z.png.TXT").write_bytes("z\n".encode("utf-16"))
+    (source / "._a.png").write_bytes(b"resource fork")
+    assert contents(prepare(source, tmp_path / "out")) == expected
+
+
+def test_webdataset_tars(tmp_path, expected):
+    source = with_sidecars(tmp_path / "loose")
+    (tmp_path / "in").mkdir()
+    for number, names in enumerate((list(CAPTIONS)[:3], list(CAPTIONS)[3:])):
+        with tarfile.open(tmp_path / f"in/{number}.tar", "w") as archive:
+            for path in (source / name for name in names):
+                for member in (path.with_suffix(".txt"), path):
+                    archive.add(member, member.relative_to(source))
+    assert contents(prepare(tmp_path / "in", tmp_path / "out")) == expected
+
+
+def test_token_ids_give_the_same_embeddings_later(tmp_path, expected, capsys):
+    out = prepare(with_sidecars(tmp_path / "in"), tmp_path / "out", "--token-ids")
+    assert capsys.readouterr().out.startswith("disk estimate: 4 images need at most 256B;")
+    text = TextEncoder("words", 6, torch.device("cpu"))
+    later = [(grey, text.embed(torch.tensor([ids]))[0].tolist()) for grey, ids in contents(out)]
+    assert later == expected
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"),
+    [
+        ("L", "a.png"),
+        ("RGBA", "a.png"),
+        ("P", "a.gif"),
+        ("CMYK", "a.JPG"),
+        ("I;16", "a.png"),
+        ("1", "a.bmp"),
+    ],
+)
+def test_image_modes(tmp_path, mode, name):
+    levels = np.kron([[0, 255], [255, 0 if mode == "1" else 102]], np.ones((16, 16))).astype(
+        np.uint8
+    )
+    image = (
+        Image.fromarray(levels * np.uint16(257))
+        if mode == "I;16"
+        else Image.fromarray(levels).convert(mode)
+    )
+    image.save(tmp_path / name, quality=100)
+    assert np.allclose(read_image(tmp_path / name, 32), levels / 127.5 - 1, atol=0.03)
+
+
+def test_exif_rotation_and_transparency(tmp_path):
+    levels = np.arange(16, dtype=np.uint8).reshape(4, 4) * 17
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(levels).copy()).save(tmp_path / "turned.png", exif=exif)
+    assert np.allclose(read_image(tmp_path / "turned.png", 4), levels / 127.5 - 1, atol=1e-6)
+    Image.new("RGBA", (4, 4), (0, 0, 0, 0)).save(tmp_path / "clear.png")
+    assert (read_image(tmp_path / "clear.png", 4) == 1).all()
+
+
+@pytest.mark.parametrize("side", [8001, 100_000])
+def test_a_huge_image_is_refused_without_decoding(tmp_path, side):
+    Image.new("L", (1, 1)).save(tmp_path / "huge.png")
+    data = bytearray((tmp_path / "huge.png").read_bytes())
+    data[16:24] = struct.pack(">II", side, side)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    (tmp_path / "huge.png").write_bytes(data)
+    with (
+        mock.patch.object(ImageFile.ImageFile, "load") as load,
+        pytest.raises(ValueError, match="limit of 64,000,000 pixels"),
+    ):
+        read_image(tmp_path / "huge.png", 4)
+    load.assert_not_called()
+
+
+def test_what_is_skipped_is_counted_and_named(tmp_path, capsys):
+    source = with_sidecars(tmp_path / "in")
+    (source / "a.png").write_bytes((source / "a.png").read_bytes()[:45])
+    (source / "z.txt").unlink()
+    (write_images(source / "listed") / "metadata.csv").write_text(
+        "file,text\na.png,fine\ngone.png,lost\nz.png,\nb b.PNG,fine\n"
+    )
+    (source / "cut.tar").write_bytes(b"not a tar")
+    assert len(Store(prepare(source, tmp_path / "out"))) == 4
+    text = capsys.readouterr().out
+    assert "skipped 6" in text
+    for line in (
+        "'a.png': unreadable image",
+        "'z.png': no caption",
+        "'listed/gone.png': no such image",
+        "'listed/z.png': no caption",
+        "'listed/sub/ü.png': no caption",
+        "'cut.tar': damaged tar",
+    ):
+        assert line in text
+        assert line in (tmp_path / "out/skipped.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("metadata.csv", b"one,two\na.png,x\n", "no header that names a file name"),
+        ("metadata.csv", b"file,text\na.png,red, round\n", "line 2: more cells than the header"),
+        ("metadata.csv", b'file,text\na.png,"red\nz.png,z\n', "unexpected end of data"),
+        ("metadata.csv", b"file,text\na.png,caf\xe9\n", "is not UTF-8"),
+        ("metadata.jsonl", b'{"file": "a.png", "text": "x"}\n{"file"', "line 2: not JSON"),
+    ],
+)
+def test_an_ambiguous_metadata_file_stops_before_anything_is_written(tmp_path, name, data, cause):
+    (write_images(tmp_path / "in") / name).write_bytes(data)
+    with pytest.raises(SystemExit, match=cause):
+        prepare(tmp_path / "in", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_ranks_share_the_work_and_a_second_run_redoes_only_what_is_missing(tmp_path, expected):
+    source, out = with_sidecars(tmp_path / "in"), tmp_path / "out"
+    prepare(source, out, "--rank 1 --world-size 2")
+    with pytest.raises(ValueError, match="only partly prepared"):
+        Store(out)
+    assert contents(prepare(source, out, "--rank 0 --world-size 2")) == expected
+
+    shard = out / "shards/000001-000.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-9])
+    with pytest.raises(ValueError, match=r"000001-000\.safetensors is missing or half-written"):
+        Store(out)
+    with mock.patch.object(store, "write_shard", wraps=store.write_shard) as write:
+        assert contents(prepare(source, out)) == expected
+    assert write.call_count == 1
+
+
+def test_nothing_is_overwritten(tmp_path):
+    source = with_sidecars(tmp_path / "in")
+    out = prepare(source, tmp_path / "out")
+    with pytest.raises(SystemExit, match="prepared with image_size 4, not 8"):
+        prepare(source, out, "--image-size 8")
+    with pytest.raises(SystemExit, match="holds other files"):
+        prepare(source, source)
+    (source / "z.png").unlink()
+    with pytest.raises(SystemExit, match="prepared from other images"):
+        prepare(source, out)

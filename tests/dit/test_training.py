@@ -1,0 +1,191 @@
+"""The DiT through Megatron's `pretrain()`."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from megatron_muon.dit.dataset import Examples, shuffled
+from megatron_muon.dit.demo import RECIPE
+from megatron_muon.dit.flow import add_noise, integrate
+from megatron_muon.dit.model import MMDiT
+from megatron_muon.dit.recipe import load_recipe
+from megatron_muon.dit.run import Run
+from megatron_muon.dit.sample import load_model
+from megatron_muon.dit.store import Store
+from megatron_muon.dit.train import plan_training
+from tests.dit.jobs import TINY, train_dit
+from tests.harness.pretraining import Scenario
+from tests.harness.runs import EXACT
+from tests.reference import Muon, Training, error
+
+CPU = torch.device("cpu")
+OVERLAP = "--overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 5000"
+LAYOUTS = {
+    "TP2": (2, "tp=2"),
+    "TP2 with sequence parallelism": (2, "tp=2 sequence_parallel=true"),
+    "PP2": (2, "pp=2"),
+    "DP2": (2, OVERLAP),
+    "interleaved": (2, "pp=2 chunks=2"),
+    "recomputed": (1, "recompute=true"),
+    "all at once": (8, f"tp=2 pp=2 chunks=2 sequence_parallel=true recompute=true {OVERLAP}"),
+}
+
+
+@pytest.fixture(scope="module")
+def one_rank(ranks, digits, tmp_path_factory):
+    out = tmp_path_factory.mktemp("one") / "run"
+    return out, train_dit(ranks(1), RECIPE, digits, out, TINY, EXACT, randomize=True)
+
+
+def test_loss_and_gradients_are_those_of_the_plain_model(one_rank, digits):
+    out, run = one_rank
+    model = MMDiT(Run.load(out).shape).double()
+    model.load_state_dict({name: torch.tensor(run.weight(name, 0)) for name in run.names})
+    store = Store(digits)
+    examples = Examples(store, range(8, len(store)), 8, seed=1234, caption_dropout=0.1)
+    batch = torch.utils.data.default_collate([examples[index] for index in range(8)])
+    time = batch["time"][:, None, None, None]
+    noisy = (1 - time) * batch["latents"] + time * batch["noise"]
+    velocity = model(noisy, batch["time"], batch["text"])
+    loss = (velocity - (batch["noise"] - batch["latents"])).square().mean()
+    loss.backward()
+    assert run.losses[0] == pytest.approx(loss.item(), rel=1e-5)
+    for name, param in model.named_parameters():
+        assert np.allclose(run.grad(name, 0), param.grad, rtol=1e-3, atol=1e-5), name
+        assert param.grad.any() == (name != "layers.3.text.q_norm.weight"), name
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_loss_gradients_and_ema_equal_one_ranks(ranks, digits, tmp_path, one_rank, layout):
+    size, words = LAYOUTS[layout]
+    run = train_dit(ranks(size), RECIPE, digits, tmp_path, TINY, words, EXACT, randomize=True)
+    expected = one_rank[1]
+    assert run.names == expected.names
+    assert run.losses == pytest.approx(expected.losses, rel=1e-4)
+    for name in run.names:
+        assert np.allclose(run.grad(name, 0), expected.grad(name, 0), rtol=1e-3, atol=1e-5), name
+
+    weights, averages = (load_model(tmp_path, None, ema, CPU).state_dict() for ema in (False, True))
+    for name in run.names:
+        assert np.array_equal(weights[name], run.weight(name)), name
+        average = 0
+        for step in range(4):
+            decay = step / (step + 9)
+            average = decay * average + (1 - decay) * run.weight(name, step)
+        assert error(averages[name], average) < 1e-6, name
+
+
+@pytest.mark.cluster
+def test_update_is_the_reference_with_heads_and_adaln_chunks_as_blocks(ranks, digits, tmp_path):
+    def blocks(name, shape):
+        if not re.fullmatch(r"layers\..*(adaln|qkv|proj|fc\d)\.weight", name):
+            return None
+        height = 8 if "qkv" in name else 32 if "adaln" in name else shape[0]
+        return list(np.arange(shape[0]).reshape(-1, height))
+
+    flags = f"{EXACT} --lr-decay-style constant --clip-grad 0 --adam-beta2 0.999"
+    run = train_dit(ranks(4), RECIPE, digits, tmp_path, TINY, "tp=2", flags, scenario=Scenario())
+    Training(
+        Muon(momentum=0.95, nesterov=True, period=3, extra=0.2),
+        blocks,
+        lr=lambda name, on_muon, t: 0.01 if on_muon else 0.003,
+        weight_decay=0.01 * 0.003 / 0.01,
+    ).check(run)
+
+
+@pytest.mark.cluster
+def test_a_resumed_run_is_bit_identical_and_another_layout_continues(ranks, digits, tmp_path):
+    words = f"{TINY} tp=2 bf16=true steps=6 save_interval=2 eval_interval=2 {OVERLAP}"
+    whole = train_dit(ranks(4), RECIPE, digits, tmp_path / "whole", words)
+    for _ in range(3):
+        parts = train_dit(ranks(4), RECIPE, digits, tmp_path / "parts", words, "--exit-interval 2")
+    for name in whole.names:
+        assert np.array_equal(parts.weight(name), whole.weight(name)), name
+    first, second = (load_model(tmp_path / each, 6, True, CPU) for each in ("whole", "parts"))
+    assert all(map(torch.equal, first.parameters(), second.parameters()))
+
+    moved = train_dit(
+        ranks(2), RECIPE, digits, tmp_path / "parts", words, "tp=1 pp=2 --ckpt-step 4"
+    )
+    assert moved.losses == pytest.approx(whole.losses[4:], rel=2e-2)
+    third = load_model(tmp_path / "parts", 6, True, CPU)
+    assert (
+        error(third.embedder.text.weight.detach(), first.embedder.text.weight.detach().numpy())
+        < 1e-2
+    )
+
+
+def test_validation_sees_the_same_examples_every_time(ranks, digits, tmp_path):
+    frozen = f"lr=0 optimizer=adamw eval_interval=2 --tensorboard-dir {tmp_path / 'board'}"
+    train_dit(ranks(1), RECIPE, digits, tmp_path / "run", TINY, frozen, randomize=True)
+    records = map(json.loads, (tmp_path / "run/losses.jsonl").read_text().splitlines())
+    losses = {
+        each["step"]: each["validation_loss"] for each in records if "validation_loss" in each
+    }
+    assert losses[2] == losses[4] > 0
+    assert list((tmp_path / "board").glob("events.*"))
+
+
+@pytest.mark.parametrize("size", [1, 2, 5, 64, 1000])
+def test_the_shuffle_is_a_permutation(size):
+    orders = [[shuffled(index, size, key) for index in range(size)] for key in "ab"]
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(size))
+    assert size < 64 or orders[0] != orders[1]
+
+
+def test_an_epoch_has_each_training_image_once_and_no_held_out_one(digits):
+    store = Store(digits)
+    train = Examples(store, range(100, len(store)), 10**9, seed=1, caption_dropout=0.25)
+    epoch = [train[index] for index in range(len(store) - 100)]
+    held_out = [Examples(store, range(100), 100, seed=0)[index] for index in range(100)]
+    seen = [example["latents"].numpy().tobytes() for example in epoch + held_out]
+    assert sorted(seen) == sorted(store[index][0].numpy().tobytes() for index in range(len(store)))
+    assert np.mean([not example["text"].any() for example in epoch]) == pytest.approx(
+        0.25, abs=0.03
+    )
+    logits = torch.stack([example["time"] for example in epoch]).logit()
+    assert (logits.mean(), logits.std()) == pytest.approx((0, 1), abs=0.08)
+
+
+def test_the_sampler_follows_the_flow_with_guidance():
+    def exact(x, time, text):
+        """The velocity that leads to the caption's value: 1 with a caption, 0 without."""
+        return (x - text[:, :, :, None]) / time[:, None, None, None]
+
+    noise = torch.randn(2, 1, 3, 3)
+    result = integrate(exact, noise, torch.ones(2, 1, 1), steps=5, guidance=3)
+    assert torch.allclose(result, torch.full_like(noise, 3), atol=1e-5)
+    noisy, velocity = add_noise(result, noise, torch.tensor([0.25, 1.0]))
+    assert torch.allclose(
+        exact(noisy, torch.tensor([0.25, 1.0]), torch.full((2, 1, 1), 3)), velocity, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("vae=stabilityai/sd-vae-ft-mse", "prepared with vae grey-pixels"),
+        ("image_size=16", "prepared with image_size 8, but the recipe has 16"),
+        ("tp=2", "A world size of 1 does not fit the layout"),
+        ("batch=9", "does not fit the batch"),
+        ("validation_images=5000", "leaves none of the 1797 images"),
+        ("hidden=64", "has hidden 32, not 64"),
+        ("seed=7", "has seed 1234, not 7"),
+        ("hidden=40", "multiple of 4 times model.heads"),
+    ],
+)
+def test_a_recipe_that_does_not_fit_is_refused(digits, one_rank, overrides, cause):
+    recipe = load_recipe(RECIPE, f"{TINY} {overrides}".split())
+    with pytest.raises(ValueError, match=cause):
+        plan_training(recipe, digits, one_rank[0], resume=True)
+
+
+def test_no_run_or_other_folder_is_overwritten(digits, one_rank):
+    recipe = load_recipe(RECIPE, TINY.split())
+    with pytest.raises(ValueError, match="Pass --resume"):
+        plan_training(recipe, digits, one_rank[0], resume=False)
+    with pytest.raises(ValueError, match="holds files that are not a run"):
+        plan_training(recipe, digits, digits, resume=True)
