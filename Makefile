@@ -2,15 +2,24 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench setup
+.PHONY: demo demo-gpt test test-slurm lint bench setup
 
+# The demo never overwrites a run, so an earlier one is moved aside.
 demo: $(READY)
+	@if [ -e runs/demo ]; then mv runs/demo "runs/demo-$$(date +%Y%m%d-%H%M%S)"; fi
+	$(BIN)/python -m megatron_muon.dit demo --out runs/demo
+
+demo-gpt: $(READY)
 	recipes/gpt/demo.sh $(BIN)/python
 
 test: $(READY)
 	$(BIN)/python -m pytest
 
+test-slurm: $(READY)
+	tools/local_slurm.sh $(BIN)/python -m pytest -m slurm -rP
+
 lint: $(READY)
+	$(BIN)/shellcheck .ci/run tools/*.sh recipes/*/*.sh recipes/slurm/*.sbatch
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

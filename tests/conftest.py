@@ -1,10 +1,12 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.harness.ranks import ROOT, Ranks, Worker, launcher
+from tests.harness.ranks import CLUSTER_FOLDER, ROOT, Ranks, Worker, launcher
 from tests.harness.runs import Trainer
 
 
@@ -19,6 +21,10 @@ def ranks(tmp_path_factory):
     workers = {}
 
     def get(size, stock=False):
+        if CLUSTER_FOLDER:
+            if torch.cuda.is_available() and size > int(os.environ["CLUSTER_TASKS"]):
+                pytest.skip(f"needs {size} GPUs")
+            return Ranks(workers.setdefault((), Worker(None, Path(CLUSTER_FOLDER))), size)
         arguments = (ROOT / "tests/harness/stock.py",) if stock else tuple(launcher(size))
         if arguments not in workers or not workers[arguments].alive:
             workers[arguments] = Worker(arguments, tmp_path_factory.mktemp("worker"))

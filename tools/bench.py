@@ -76,7 +76,7 @@ def targets(results: Results, is_tp: bool) -> list[tuple[str, float, str, float]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"from {', '.join(CASES)}")
-    parser.add_argument("--periods", type=int, default=5, help="timed periods of three steps")
+    parser.add_argument("--periods", type=int, default=5, help="timed periods of each optimizer")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(unknown)}")

@@ -6,6 +6,7 @@ import os
 import statistics
 import time
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,12 @@ import megatron_muon
 from tools.meter import Meter, storage_bytes
 from tools.stock_muon import enable_stock_muon
 
-PERIOD = 3
-
 
 @dataclass
 class Contender:
     model: Any
     optimizer: Any
+    period: int = 1
     seconds: list[float] = field(default_factory=list)
 
     def load_gradients(self) -> None:
@@ -31,16 +31,16 @@ class Contender:
 
     def timed_step(self) -> float:
         self.load_gradients()
-        _wait_for_all()
+        wait_for_all()
         start = time.perf_counter()
         self.optimizer.step()
-        _wait_for_all()
+        wait_for_all()
         return time.perf_counter() - start
 
     def measure(self) -> dict[str, float]:
         """Meter one period. Each figure is that of the rank where it is largest."""
         with Meter() as meter:
-            for _ in range(PERIOD):
+            for _ in range(self.period):
                 self.optimizer.step()
         masters = self.optimizer.get_parameters()
         state = _state_tensors(self.optimizer)
@@ -51,8 +51,8 @@ class Contender:
             if tensor is not None
         ]
         figures = {
-            "sent": meter.sent / PERIOD,
-            "sent_by_muon": meter.sent_by_muon / PERIOD,
+            "sent": meter.sent / self.period,
+            "sent_by_muon": meter.sent_by_muon / self.period,
             "held": storage_bytes([*masters, *state, *buffers, *self.model.parameters()]),
             "scratch": meter.peak,
             "state_per_element": self._state_per_muon_element(),
@@ -80,15 +80,28 @@ def _state_tensors(optimizer: Any) -> list[torch.Tensor]:
     return [tensor for state in optimizer.state.values() for tensor in state.values()]
 
 
-def _wait_for_all() -> None:
+def wait_for_all() -> None:
     torch.cuda.synchronize()
     dist.barrier()
 
 
+def start_megatron(options: argparse.Namespace) -> None:
+    enable_stock_muon()
+    if options.cpu:
+        from megatron_muon.megatron.cpu import enable_cpu_mode
+
+        enable_cpu_mode()
+    from megatron.core import parallel_state, tensor_parallel
+
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl")
+    parallel_state.initialize_model_parallel(options.tp)
+    tensor_parallel.model_parallel_cuda_manual_seed(1)
+
+
 def build(options: argparse.Namespace, layers: int, **optimizer: Any) -> Contender:
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-    from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.transformer import TransformerConfig
     from megatron.training.training import wrap_model_chunks_with_ddp
@@ -102,15 +115,18 @@ def build(options: argparse.Namespace, layers: int, **optimizer: Any) -> Contend
         tensor_model_parallel_size=options.tp,
         bf16=True,
         params_dtype=torch.bfloat16,
-        use_cpu_initialization=True,
+        use_cpu_initialization=options.cpu,
     )
-    model = GPTModel(config, get_gpt_layer_local_spec(), vocab_size=128, max_sequence_length=128)
+    spec = gpt_layer_specs.get_gpt_layer_local_spec
+    if find_spec("transformer_engine"):
+        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec
+    model = GPTModel(config, spec(), vocab_size=128, max_sequence_length=options.seq_length)
     settings = OptimizerConfig(
         **{"use_distributed_optimizer": True, **optimizer},
         lr=1e-3,
         bf16=True,
         params_dtype=torch.bfloat16,
-        muon_fp32_matmul_prec="high",
+        muon_fp32_matmul_prec=options.precision,
         muon_split_qkv_per_head=True,
     )
     settings.finalize_optimizer_config()
@@ -142,10 +158,11 @@ def build_all(options: argparse.Namespace) -> dict[str, Contender]:
             }
         for mode, flags in modes.items():
             contenders[f"stock Muon, {mode}"] = build(options, 2, optimizer="muon", **flags)
-    for period, layers in ((1, 2), (1, 20)) if options.deep else ((1, 2), (PERIOD, 2)):
+    for period, layers in ((1, 2), (1, 20)) if options.deep else ((1, 2), (3, 2)):
         megatron_muon.install(megatron_muon.MuonSettings(refresh_period=period, tp_mode="auto"))
         name = f"K = {period}" + (f", {layers} layers" if options.deep else "")
         contenders[name] = build(options, layers, optimizer="muon")
+        contenders[name].period = period
     return contenders
 
 
@@ -156,23 +173,15 @@ def main() -> None:
     for name in ("swiglu", "deep", "cpu"):
         parser.add_argument(f"--{name}", action="store_true")
     parser.add_argument("--output", type=Path, required=True)
+    parser.set_defaults(seq_length=128, precision="high")
     options = parser.parse_args()
 
-    enable_stock_muon()
-    if options.cpu:
-        from megatron_muon.megatron.cpu import enable_cpu_mode
-
-        enable_cpu_mode()
-    from megatron.core import parallel_state
-
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl")
-    parallel_state.initialize_model_parallel(options.tp)
+    start_megatron(options)
     contenders = build_all(options)
     # Taking turns period by period spreads the machine's noise over all of them.
     for period in range(1 + options.periods):
         for contender in contenders.values():
-            seconds = statistics.mean(contender.timed_step() for _ in range(PERIOD))
+            seconds = statistics.mean(contender.timed_step() for _ in range(contender.period))
             if period:
                 contender.seconds.append(seconds)
     results = {name: contender.measure() for name, contender in contenders.items()}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from megatron_muon.folders import make_writable
 from megatron_muon.megatron import checkpoints, flags
 from megatron_muon.megatron.patching import Original, when_imported, wrap
 from megatron_muon.megatron.refusals import refuse_unsupported
@@ -111,6 +112,8 @@ def _read_flags(original: Original, args: Any, *rest: Any, **kwargs: Any) -> Any
         _spell_out_distributed(args)
         refuse_unsupported(args)
         flags.resolve_settings(settings, args)
+        if getattr(args, "save", None) and "://" not in args.save:
+            make_writable(Path(args.save))
     elif unused := ", ".join(flags.changed_flags(settings)):
         if "muon" in args.optimizer:
             raise ValueError(f"--optimizer {args.optimizer} is Megatron's, and lacks {unused}.")

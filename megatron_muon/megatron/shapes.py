@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
 from megatron_muon.megatron.routing import Route
@@ -17,8 +18,7 @@ def check_whole_shapes(routes: Sequence[Route], dp_cp_group: Any) -> None:
         muon = [(route, route.matrix) for route in members if route.matrix]
         if not muon or not hasattr(chunk, "sharded_state_dict"):
             continue
-        model: Any = chunk
-        entries = model.sharded_state_dict(metadata={"dp_cp_group": dp_cp_group})
+        entries = _entries(chunk, {"dp_cp_group": dp_cp_group})
         for route, matrix in muon:
             # A slab of experts is saved as weight0, weight1 and so on.
             entry = entries.get(route.local_name) or entries.get(f"{route.local_name}0")
@@ -46,6 +46,20 @@ def refuse_padded_vocabulary(route: Route, flag: str) -> None:
             f"{tokenizer.vocab_size} to {rows} rows, so the padding would change the update. Use a "
             "vocabulary that --make-vocab-size-divisible-by times the TP size divides."
         )
+
+
+def _entries(model: Any, metadata: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(model.sharded_state_dict(metadata=metadata))
+    except (AssertionError, RuntimeError):
+        if parallel_state.model_parallel_is_initialized():
+            raise
+    # A library user's container may ask for the global process groups. Its layers have their own.
+    entries: dict[str, Any] = {}
+    for name, layer in model.named_modules():
+        if hasattr(layer, "sharded_state_dict") and not any(layer.children()) and name:
+            entries |= layer.sharded_state_dict(prefix=f"{name}.", metadata=metadata)
+    return entries
 
 
 def _whole_shape(entry: Any) -> tuple[int, int] | None:

@@ -50,7 +50,9 @@ def standard_form(
     """Iterate X ← aX + (bA + cA²)X with A = XXᵀ on normalized (count, m, n) blocks."""
     for a, b, c in steps:
         gram = product(x, x.mT, None, 1.0, 0.0)
-        x = torch.baddbmm(x, product(gram, gram, gram, c, b), x, beta=a)
+        gram = product(gram, gram, gram, c, b)
+        x = torch.baddbmm(x, gram, x, beta=a)
+        del gram
     return x
 
 
@@ -90,12 +92,15 @@ def orthogonalize(
     product: SymmetricProduct = panel_product,
 ) -> Tensor:
     """Return NS(B / ‖B‖_F) for (count, m, n) blocks: normalized in fp32, iterated in `dtype`."""
+    form = standard_form if blocks.size(-2) == blocks.size(-1) else gram_form
+    with _exact_products(blocks.device):
+        return form(_normalized(blocks, dtype), steps, product)
+
+
+def _normalized(blocks: Tensor, dtype: torch.dtype) -> Tensor:
     # Rows first: one flat fp32 sum over millions of elements loses digits on the CPU.
     inverse = inverse_norm(square_sums(blocks, by_rows=True).sum(dim=-1))
-    x = torch.mul(blocks, inverse[:, None, None], out=torch.empty_like(blocks, dtype=dtype))
-    form = standard_form if x.size(-2) == x.size(-1) else gram_form
-    with _exact_products(x.device):
-        return form(x, steps, product)
+    return torch.mul(blocks, inverse[:, None, None], out=torch.empty_like(blocks, dtype=dtype))
 
 
 def fastest_safe_dtype(device: torch.device) -> torch.dtype:

@@ -48,6 +48,9 @@ class Engine:
         bucket_size = bucket_size or BUCKET_SIZES["cuda" if device.type == "cuda" else "cpu"]
         self.plan = make_plan(weights, settings, grid, shard_rank, self._tp_rank, bucket_size)
 
+        # One size for every bucket, so that the allocator hands back the same few buffers.
+        self._home_size = max((bucket.home_size for bucket in self.plan.buckets), default=0)
+
         exact = settings.fp32_matmul_prec == "high"
         # Raw momentum underflows fp16, so it travels as bf16 even where NS runs in fp16.
         self._wire_dtype = torch.float32 if exact else torch.bfloat16
@@ -95,7 +98,7 @@ class Engine:
             self.shard_group, _all_to_all(sent, received, shard, self.shard_group)
         )
 
-        home = self._empty(bucket.home_size)
+        home = self._empty(self._home_size)
         passes.pack(bucket.resident, fragments, home)
         passes.move(bucket.inbound, received, home)
         del sent, received

@@ -70,8 +70,8 @@ def test_each_recipe_trains(ranks, digits, tmp_path, name, size, model):
 
 def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path):
     clean = '[model]\nhidden = 64\n[train]\nmicro_batch = 2\nlr = 1\noptimizer = "muon"\n'
-    messy = '\r\n[Model]\r\nHIDDEN=64\r\n\r\n'
-        '[TRAIN]\r\nMicro-Batch = 2.0\r\nlr = 1\r\noptimizer = "Muon"'
+    messy = "\r\n[Model]\r\nHIDDEN=64\r\n\r\n"
+    messy += '[TRAIN]\r\nMicro-Batch = 2.0\r\nlr = 1\r\noptimizer = "Muon"'
     (tmp_path / "clean.toml").write_text(clean)
     for encoding in ("utf-8-sig", "utf-16"):
         (tmp_path / "messy.toml").write_bytes(messy.encode(encoding))

@@ -238,7 +238,8 @@ class Observer:
 
     def note_loss(self, context):
         if context.loss_dict:
-            self.record.losses.append(float(context.loss_dict["lm loss"]))
+            (loss,) = context.loss_dict.values()
+            self.record.losses.append(float(loss))
 
     def finish(self):
         for name, param in self.params.items():

@@ -24,6 +24,8 @@ ENVIRONMENT = {
     "CUDA_DEVICE_MAX_CONNECTIONS": "1",
     "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
 }
+# Set by tests/cluster.py, whose Slurm tasks each run one worker on the folder that they share.
+CLUSTER_FOLDER = os.environ.get("CLUSTER_FOLDER")
 
 
 @dataclass
@@ -40,6 +42,11 @@ def launcher(ranks):
     return ["-m", "megatron_muon", *(["--cpu"] if torch.cuda.device_count() < ranks else [])]
 
 
+def has_appeared(path):
+    """List the folder: a network file system may remember that the file was not there."""
+    return path.parent.is_dir() and path.name in os.listdir(path.parent)
+
+
 def publish(path, value):
     """Write a file that another process sees whole or not at all."""
     partial = path.with_suffix(".partial")
@@ -48,26 +55,32 @@ def publish(path, value):
 
 
 class Worker:
+    """Starts a worker with these arguments to Python. With none, the cluster's serve the folder."""
+
     def __init__(self, arguments, folder):
         self.folder = folder
         self.jobs = 0
-        with open(folder / "worker.log", "w") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, *arguments, ROOT / "tests/harness/worker.py", folder],
-                env={**ENVIRONMENT, "GLOO_SOCKET_IFNAME": "lo"},
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        self.process = None
+        if arguments is not None:
+            network = {} if "CLUSTER_SLOT" in os.environ else {"GLOO_SOCKET_IFNAME": "lo"}
+            with open(folder / "worker.log", "a") as log:
+                self.process = subprocess.Popen(
+                    [sys.executable, *arguments, ROOT / "tests/harness/worker.py", folder],
+                    env={**os.environ, **ENVIRONMENT, **network},
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
 
     @property
     def alive(self):
-        return self.process.poll() is None
+        return self.process is None or self.process.poll() is None
 
     def stop(self):
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+        if self.process:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
 
 
 @dataclass
@@ -79,12 +92,12 @@ class Ranks:
         """Call `function(store, *args, **kwargs)` on every rank. A hang fails the test."""
         job = self.worker.folder / f"job{self.worker.jobs}"
         self.worker.jobs += 1
-        job.mkdir()
+        job.mkdir(exist_ok=True)
         publish(job / "payload", (function, args, kwargs))
         publish(job / "size", self.size)
         results = [job / f"result{rank}" for rank in range(self.size)]
         deadline = time.monotonic() + timeout
-        while not all(result.exists() for result in results):
+        while not all(map(has_appeared, results)):
             if any(result.exists() for result in results):
                 deadline = min(deadline, time.monotonic() + 30)
             if time.monotonic() > deadline or not self.worker.alive:

@@ -12,25 +12,40 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from tests.harness.ranks import publish
+from tests.harness.ranks import has_appeared, publish
 
 PRELOADED = (
     "recipes.gpt.pretrain_gpt",
     "megatron_muon.megatron.factory",
     "megatron.core.tokenizers.text",
+    "megatron_muon.dit.pretraining",
     "pytest",
 )
 
 
+# On a cluster, the worker in slot s of n runs the ranks s, s + n and so on.
+TASKS, SLOT = int(os.environ.get("CLUSTER_TASKS", "1")), int(os.environ.get("CLUSTER_SLOT", "0"))
+ON_CLUSTER = "CLUSTER_SLOT" in os.environ
+
+
+def meeting_point(job, size):
+    if not ON_CLUSTER:
+        return dist.FileStore(str(job / "store"), size)
+    server = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    return dist.PrefixStore(job.name, server)
+
+
 def run_rank(job, rank, size):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+    if not ON_CLUSTER:
+        os.environ["LOCAL_RANK"] = str(rank)
     with open(job / f"{rank}.log", "w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     value = error = None
     try:
         function, args, kwargs = pickle.loads((job / "payload").read_bytes())
-        value = function(dist.FileStore(str(job / "store"), size), *args, **kwargs)
+        value = function(meeting_point(job, size), *args, **kwargs)
     except (Exception, SystemExit):
         error = traceback.format_exc()
         print(error)
@@ -52,12 +67,13 @@ def main():
     sys.stdout.flush()
     for number in itertools.count():
         job = folder / f"job{number}"
-        while not (job / "size").exists():
-            if os.getppid() != parent:
+        job.mkdir(exist_ok=True)
+        while not has_appeared(job / "size"):
+            if os.getppid() != parent or has_appeared(folder / "finished"):
                 return
             time.sleep(0.02)
         size, children = pickle.loads((job / "size").read_bytes()), {}
-        for rank in range(size):
+        for rank in range(SLOT, size, TASKS):
             if (child := os.fork()) == 0:
                 run_rank(job, rank, size)
                 os._exit(0)

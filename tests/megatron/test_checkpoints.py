@@ -34,7 +34,7 @@ def assert_same_weights(run, other):
 @pytest.mark.parametrize(
     ("size", "flags", "stops"),
     [
-        (4, f"{tp(2)} {SHARDED} --bf16", (1, 2, 3)),
+        pytest.param(4, f"{tp(2)} {SHARDED} --bf16", (1, 2, 3), marks=pytest.mark.cluster),
         (4, f"{pp(2)} {SHARDED} --bf16 --ckpt-format torch", (1, 2, 3)),
         pytest.param(
             *(2, f"{SHARDED} --async-save --use-persistent-ckpt-worker", (2,)),
@@ -92,10 +92,14 @@ def expert_parallel(size):
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        ((2, SHARDED), (3, SHARDED)),
+        pytest.param((2, SHARDED), (3, SHARDED), marks=pytest.mark.cluster),
         ((3, f"{SHARDED} --ckpt-format torch"), (1, f"{SHARDED} --ckpt-format torch")),
         ((4, f"{tp(2)} {SHARDED} {RESHARDABLE}"), (6, f"{pp(2)} {SHARDED}")),
-        ((2, f"{pp(2)} {SHARDED} {RESHARDABLE} --bf16"), (4, f"{tp(4)} {SHARDED} --bf16")),
+        pytest.param(
+            (2, f"{pp(2)} {SHARDED} {RESHARDABLE} --bf16"),
+            (4, f"{tp(4)} {SHARDED} --bf16"),
+            marks=pytest.mark.cluster,
+        ),
         ((2, f"{tp(2)} --bf16"), (2, f"{pp(2)} --bf16")),
         ((2, expert_parallel(2)), (4, expert_parallel(4))),
         ((2, f"{SHARDED} --muon-momentum-dtype bf16"), (2, SHARDED)),

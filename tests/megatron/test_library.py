@@ -45,7 +45,6 @@ def library_job(store, settings, wrap_sharded=True, **options):
         use_cpu_initialization=True,
     )
     model = MegatronModule(config)
-    model.tp_group = tp
     model.fused = ColumnParallelLinear(
         COLS,
         ROWS,

@@ -187,6 +187,7 @@ def test_the_fused_adam_is_used_and_checkpoints_move_to_and_from_it(
 
 
 @pytest.mark.gpu
+@pytest.mark.cluster
 @pytest.mark.skipif(not find_spec("transformer_engine"), reason="needs Transformer Engine")
 @pytest.mark.parametrize("recipe", fake_te.TILES)
 def test_real_transformer_engine(train, recipe):

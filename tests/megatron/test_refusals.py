@@ -65,6 +65,10 @@ def test_cpu_mode_refuses_what_would_do_nothing(train, flags):
     assert f"--cpu cannot honour {flags.split()[0]}" in train.refusal(1, flags)
 
 
+def test_an_unwritable_checkpoint_folder_is_found_at_once(train):
+    assert "Cannot write to /proc/run" in train.refusal(2, "--save /proc/run --save-interval 9")
+
+
 def test_a_padded_vocabulary_is_not_a_muon_matrix(train):
     message = train.refusal(2, tp(2), "--vocab-size 257 --muon-include *word_embeddings*")
     assert "padded from 257 to 272" in message

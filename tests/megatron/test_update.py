@@ -1,5 +1,7 @@
 """The applied update, through Megatron's `pretrain()`, against the float64 reference."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -17,8 +19,19 @@ LAYOUTS = {
 }
 
 
+def node_job(store):
+    return os.environ.get("SLURM_NODEID")
+
+
+@pytest.mark.cluster
+@pytest.mark.skipif(int(os.environ.get("SLURM_NNODES", "1")) < 2, reason="needs two Slurm nodes")
+def test_neighbouring_ranks_are_on_different_nodes(ranks):
+    first, second = ranks(2).run(node_job).values
+    assert first != second
+
+
 @pytest.mark.parametrize("precision", ["high", "medium"])
-@pytest.mark.parametrize("period", [1, 3])
+@pytest.mark.parametrize("period", [1, pytest.param(3, marks=pytest.mark.cluster)])
 @pytest.mark.parametrize("mode", ["auto", "duplicated"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_update_is_the_reference_on_every_layout(train, layout, mode, period, precision):

@@ -1,0 +1,117 @@
+#!/usr/bin/env bash
+# Runs `python ARGS` on every GPU of the job, and carries it across preemptions and time limits.
+#
+#   sbatch --nodes N --gpus-per-node 8 [--account A --partition P --time T] run.sbatch ARGS
+#
+# docs/cluster.md describes these, which are read from the environment:
+#   PYTHON, CONTAINER_IMAGE, CONTAINER_MOUNTS, MAX_FAILURES
+#
+#SBATCH --job-name=megatron-muon
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@300
+set -uo pipefail
+
+say() { echo "run.sbatch: $*"; }
+
+# One task: gives torch Slurm's rank, and records how it ended.
+# shellcheck disable=SC2317,SC2329  # srun calls it.
+run_rank() {
+    local records=$1 child status
+    shift
+    export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS
+    trap '' USR1
+    "$@" &
+    child=$!
+    # Megatron saves a checkpoint and exits on SIGTERM.
+    trap ': >"$records/signalled"; kill -TERM "$child" 2>/dev/null' TERM USR1
+    until wait "$child"; status=$?; ! kill -0 "$child" 2>/dev/null; do :; done
+    # A signal can end the wait just before the child ends.
+    if ((status > 128)); then wait "$child"; status=$?; fi
+    ((status == 0)) || echo "$RANK $SLURMD_NODENAME $status" >>"$records/failed"
+    exit "$status"
+}
+
+job_field() { scontrol show job "$SLURM_JOB_ID" | grep -o -m 1 "\b$1=[^ ]*" | cut -d = -f 2; }
+
+# Jobs that share a node start from different ports, below the range that the kernel hands out.
+free_port() {
+    local port=$((20000 + SLURM_JOB_ID % 10000))
+    while grep -qs "^ *[0-9]*: [0-9A-F]*:$(printf %04X "$port") " /proc/net/tcp /proc/net/tcp6; do
+        port=$((port + 1))
+    done
+    echo "$port"
+}
+
+if [[ -z ${SLURM_JOB_ID:-} || $# -eq 0 ]]; then
+    say "usage: sbatch [OPTIONS] run.sbatch PYTHON_ARGUMENTS" >&2
+    exit 2
+fi
+attempt=${SLURM_RESTART_COUNT:-0}
+records=$PWD/slurm-$SLURM_JOB_ID/attempt-$attempt
+mkdir -p "$records" || exit 1
+
+# A mark stays for each attempt since the last one that stopped cleanly, lost nodes included.
+unclean=$records/../unclean
+touch "$unclean"
+if (($(wc -l <"$unclean") >= ${MAX_FAILURES:-3})); then
+    say "giving up: ${MAX_FAILURES:-3} attempts in a row ended without a clean stop"
+    exit 1
+fi
+echo "$attempt" >>"$unclean"
+
+case "$1 ${2:-} ${3:-}" in
+"-m megatron_muon.dit train") ((attempt == 0)) || set -- "$@" --resume ;;
+"-m megatron_muon "*) set -- "$@" --exit-signal-handler ;;
+esac
+
+options=(--kill-on-bad-exit=1 --error="${records//%/%%}/rank-%t.err")
+if [[ -z ${SLURM_NTASKS:-}${SLURM_NTASKS_PER_NODE:-} ]]; then
+    options+=(--ntasks-per-node="${SLURM_GPUS_ON_NODE:-1}" --overcommit)
+fi
+[[ -z ${SLURM_CPUS_PER_TASK:-} ]] || options+=(--cpus-per-task="$SLURM_CPUS_PER_TASK")
+if [[ -n ${CONTAINER_IMAGE:-} ]]; then
+    options+=(--container-image="$CONTAINER_IMAGE" --container-workdir="$PWD")
+    options+=(--container-mounts="$PWD:$PWD${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}")
+elif [[ -z ${PYTHON:-}${VIRTUAL_ENV:-} && -x .venv/bin/python ]]; then
+    PYTHON=$PWD/.venv/bin/python
+fi
+
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+MASTER_ADDR=$(scontrol show node "$first_node" | grep -o -m 1 'NodeAddr=[^ ]*' | cut -d = -f 2)
+MASTER_PORT=$(free_port)
+export MASTER_ADDR MASTER_PORT PYTHONUNBUFFERED=1 OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+export CUDA_DEVICE_MAX_CONNECTIONS=${CUDA_DEVICE_MAX_CONNECTIONS:-1}
+say "attempt $attempt on $SLURM_JOB_NODELIST, meeting at $MASTER_ADDR:$MASTER_PORT"
+say "each rank's standard error is in $records"
+
+interrupted=
+trap 'interrupted=1; say "asked to stop"; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1 TERM
+srun "${options[@]}" bash -c "$(declare -f run_rank); run_rank \"\$@\"" rank \
+    "$records" "${PYTHON:-python}" "$@" &
+step=$!
+while kill -0 "$step" 2>/dev/null; do wait "$step"; done
+wait "$step"
+status=$?
+
+# After a rank fails, srun signals the others too, so their signal counts only if all exit cleanly.
+if ((status == 0)); then
+    : >"$unclean"
+    [[ ! -e $records/signalled ]] || interrupted=1
+fi
+[[ $(job_field PreemptTime) != [0-9]* ]] || interrupted=1
+if [[ -n $interrupted ]]; then
+    # A job that was cancelled, or that Slurm is requeuing itself, is no longer RUNNING.
+    if [[ $(job_field JobState) == RUNNING ]]; then
+        say "stopped with status $status; requeuing"
+        trap '' TERM
+        scontrol requeue "$SLURM_JOB_ID" || exit 1
+    fi
+elif ((status != 0)); then
+    say "failed with status $status"
+    if read -r rank node rank_status 2>/dev/null <"$records/failed"; then
+        say "rank $rank on $node was the first to exit, with status $rank_status. It said:"
+        tail -n 30 "$records/rank-$rank.err"
+    fi
+fi
+exit "$status"

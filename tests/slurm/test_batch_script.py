@@ -1,0 +1,260 @@
+"""The batch script under a real Slurm. `make test-slurm` starts one for these tests."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from megatron_muon.dit.demo import RECIPE, prepare_digits
+from megatron_muon.dit.sample import load_model
+from tests.harness.ranks import ENVIRONMENT, ROOT
+from tests.harness.runs import Trainer
+
+pytestmark = pytest.mark.slurm
+
+TWO_BY_TWO = ("--nodes=2", "--ntasks-per-node=2")
+TWO_BY_ONE = ("--nodes=2", "--ntasks-per-node=1")
+ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL")
+STEPS = 150
+
+
+def slurm(*command, **options):
+    return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
+
+
+def wait_until(condition, seconds, describe=lambda: ""):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, describe()
+        time.sleep(0.2)
+
+
+class Job:
+    def __init__(self, folder, options, *arguments, **environment):
+        self.folder = folder
+        environment = {**ENVIRONMENT, "PYTHON": sys.executable, **environment}
+        command = ("sbatch", "--parsable", *options, ROOT / "recipes/slurm/run.sbatch", *arguments)
+        self.id = slurm(*map(str, command), cwd=folder, env=environment).strip()
+
+    def field(self, name):
+        return re.search(rf"\b{name}=(\S*)", slurm("scontrol", "show", "job", self.id))[1]
+
+    @property
+    def log(self):
+        path = self.folder / f"slurm-{self.id}.out"
+        return path.read_text() if path.exists() else ""
+
+    def wait_for(self, condition, seconds=240):
+        def check():
+            # Slurm holds a requeued job back for a while.
+            if self.field("Reason") == "BeginTime":
+                subprocess.run(["scontrol", "update", f"JobId={self.id}", "StartTime=now"])
+            return condition()
+
+        wait_until(check, seconds, lambda: self.log[-4000:])
+
+    def end(self, seconds=240):
+        self.wait_for(lambda: self.field("JobState") in ENDED, seconds)
+        return self.field("JobState")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A working directory that a careless script would trip over."""
+    path = tmp_path / 'it\'s a "run" $HOME'
+    path.mkdir()
+    yield path
+    slurm("scancel", "--me")
+
+
+@pytest.fixture(scope="module")
+def digits(tmp_path_factory):
+    prepare_digits(path := tmp_path_factory.mktemp("digits") / "the data")
+    return path
+
+
+def dit(digits, out, *words):
+    return (
+        *("-m", "megatron_muon.dit", "train", RECIPE, "--cpu", "--data", digits, "--out", out),
+        *f"hidden=32 steps={STEPS} batch=8 micro_batch=4 validation_images=0".split(),
+        *words,
+    )
+
+
+def steps_taken(run):
+    path = run / "losses.jsonl"
+    return (
+        [json.loads(line)["step"] for line in path.read_text().split("\n")[:-1]]
+        if path.exists()
+        else []
+    )
+
+
+def weights(run):
+    return [
+        p
+        for ema in (False, True)
+        for p in load_model(run, STEPS, ema, torch.device("cpu")).parameters()
+    ]
+
+
+def test_the_suite_passes_on_two_nodes_of_two_ranks(folder):
+    job = Job(folder, TWO_BY_TWO, "-m", "tests.cluster")
+    assert job.end(seconds=900) == "COMPLETED", job.log[-6000:]
+    suite = ElementTree.parse(folder / f"slurm-{job.id}/junit.xml").find("testsuite")
+    assert int(suite.get("tests")) - int(suite.get("skipped")) >= 20
+    assert (suite.get("failures"), suite.get("errors")) == ("0", "0")
+    print(job.log)
+
+
+def test_a_failing_test_fails_the_job(folder):
+    test = folder / "test_wrong.py"
+    test.write_text("import pytest\n@pytest.mark.cluster\ndef test_wrong(): assert 1 == 2\n")
+    job = Job(folder, TWO_BY_ONE, "-m", "tests.cluster", test)
+    assert job.end() == "FAILED"
+    assert 'failures="1"' in (folder / f"slurm-{job.id}/junit.xml").read_text()
+
+
+def test_arguments_arrive_intact_and_jobs_that_share_nodes_do_not_clash(folder):
+    code = (
+        "import json, os, sys, time, torch.distributed as d; d.init_process_group('gloo');"
+        "open(f'up {os.environ[\"SLURM_JOB_ID\"]}', 'w');"
+        "[time.sleep(0.1) for _ in range(300) if sum(n[:3] == 'up ' for n in os.listdir()) < 2];"
+        "d.barrier(); print(json.dumps([sum(n[:3] == 'up ' for n in os.listdir()), sys.argv[1:]]))"
+    )
+    words = ["a b", "it's", '"q"', "$(touch x)", "*", "", "ü\\n"]
+    for job in [Job(folder, TWO_BY_ONE, "-c", code, *words) for _ in range(2)]:
+        assert job.end() == "COMPLETED", job.log
+        assert job.log.count(json.dumps([2, words])) == 2
+
+
+def test_a_preempted_run_ends_bit_identical(folder, digits):
+    calm = Job(folder, TWO_BY_ONE, *dit(digits, "calm"))
+    assert calm.end() == "COMPLETED", calm.log
+
+    job = Job(folder, TWO_BY_ONE, *dit(digits, "disturbed"))
+    run, stops = folder / "disturbed", []
+
+    def interrupt(action):
+        job.wait_for(lambda: len(steps_taken(run)) > max(stops, default=0))
+        action()
+        job.wait_for(lambda: int(job.field("Restarts")) > len(stops))
+        stops.append(int((run / "latest_checkpointed_iteration.txt").read_text()))
+
+    # A job of a higher tier takes the nodes; later comes the warning of a time limit.
+    urgent = ("sbatch", "--partition=urgent", *TWO_BY_TWO, "--output=/dev/null", "--wrap=true")
+    interrupt(lambda: slurm(*urgent))
+    while len(stops) < 2 or all(stop % 3 == 0 for stop in stops):
+        interrupt(lambda: slurm("scancel", "--batch", "--signal=USR1", job.id))
+    assert job.end() == "COMPLETED", job.log
+    assert stops[-1] < STEPS
+    assert steps_taken(run) == list(range(1, STEPS + 1))
+    assert all(map(torch.equal, weights(run), weights(folder / "calm")))
+    print(f"stopped after steps {stops}")
+
+
+def processes_on(job, node):
+    marks = {
+        f"SLURM_JOB_ID={job.id}",
+        f"SLURMD_NODENAME={node}",
+        f"SLURM_CONF={os.environ['SLURM_CONF']}",
+    }
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if marks <= set((process / "environ").read_text(errors="replace").split("\0")):
+                yield int(process.name)
+
+
+def test_a_lost_node_ends_the_job_and_it_continues_on_fewer_nodes(folder, digits):
+    arguments = dit(digits, "run", "save_interval=10", "--resume")
+    job, run = Job(folder, TWO_BY_TWO, *arguments), folder / "run"
+    job.wait_for(lambda: len(steps_taken(run)) > 12)
+    victims = list(processes_on(job, "node2"))
+    assert len(victims) >= 4
+    for pid in victims:
+        os.kill(pid, signal.SIGKILL)
+    killed = time.monotonic()
+    assert job.end(seconds=60) == "FAILED", job.log
+    print(f"ended {time.monotonic() - killed:.1f} s after the kill")
+    assert job.field("Restarts") == "0"
+
+    saved, before = (
+        int((run / "latest_checkpointed_iteration.txt").read_text()),
+        len(steps_taken(run)),
+    )
+    again = Job(folder, ("--nodes=1", "--ntasks-per-node=2"), *arguments)
+    assert again.end() == "COMPLETED", again.log
+    assert steps_taken(run)[before:] == list(range(saved + 1, STEPS + 1))
+
+
+def test_a_failed_ranks_error_is_in_the_jobs_log(folder):
+    code = "import os, time; assert os.environ['RANK'] != '3', 'the real cause'; time.sleep(100)"
+    job = Job(folder, TWO_BY_TWO, "-c", code)
+    assert job.end(seconds=60) == "FAILED"
+    assert "rank 3 on node2 was the first to exit" in job.log
+    assert "AssertionError: the real cause" in job.log
+    assert job.field("Restarts") == "0"
+
+
+NEVER_SAVES = ("-c", "import time; print('working'); time.sleep(100)")
+
+
+def test_a_job_that_never_stops_cleanly_is_not_requeued_for_ever(folder):
+    job = Job(folder, ("--nodes=1",), *NEVER_SAVES, MAX_FAILURES="2")
+    for attempt in (1, 2):
+        job.wait_for(lambda attempt=attempt: job.log.count("working") == attempt)
+        slurm("scancel", "--batch", "--signal=USR1", job.id)
+    assert job.end() == "FAILED"
+    assert "giving up: 2 attempts" in job.log
+
+
+def test_a_cancelled_job_stays_cancelled(folder):
+    job = Job(folder, TWO_BY_ONE, *NEVER_SAVES)
+    job.wait_for(lambda: "working" in job.log)
+    slurm("scancel", job.id)
+    assert job.end() == "CANCELLED"
+    assert job.field("Restarts") == "0"
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["tp=4"], "A world size of 2 does not fit the layout"),
+        (["--data", "no where"], "The data folder no where does not exist"),
+        (["--out", "/proc/run"], "Cannot write to /proc/run"),
+    ],
+)
+def test_bad_input_fails_before_the_first_step(folder, digits, words, cause):
+    job = Job(folder, TWO_BY_ONE, *dit(digits, "run", *words))
+    assert job.end() == "FAILED"
+    assert cause in job.log
+    assert not steps_taken(folder / "run")
+
+
+def test_a_megatron_script_is_requeued_and_resumes(folder, text):
+    flags = f"--train-iters {STEPS} --log-interval 1 --save run --load run --save-interval 1000"
+    script = (ROOT / "recipes/gpt/pretrain_gpt.py", *Trainer(None, text).argv([flags]))
+    job = Job(folder, TWO_BY_ONE, "-m", "megatron_muon", "--cpu", *script)
+    job.wait_for(lambda: "lm loss" in job.log)
+    slurm("scancel", "--signal=TERM", job.id)
+    assert job.end() == "COMPLETED", job.log
+    assert job.field("Restarts") == "1"
+    assert list(map(int, re.findall(r"iteration +(\d+)/", job.log))) == list(range(1, STEPS + 1))
+
+
+def test_the_benchmark_reports_every_optimizer(folder):
+    size = "--hidden 128 --ffn 512 --heads 4 --layers 2 --seq-length 16 --tp 2 --periods 1 --cpu"
+    job = Job(folder, TWO_BY_TWO, "-m", "tools.bench_cluster", *size.split())
+    assert job.end() == "COMPLETED", job.log
+    for name in ("AdamW", "stock Muon", "K = 1", "K = 3"):
+        whole, exposed = map(float, re.search(rf"\| {name} \| (\S+) \| (\S+) \|", job.log).groups())
+        assert 0 < exposed < whole

@@ -1,0 +1,88 @@
+"""Times whole training steps of a GPT on all of a job's ranks, with each optimizer in turn."""
+
+import argparse
+import gc
+import statistics
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import megatron_muon
+from tools.bench_ranks import Contender, build, start_megatron, wait_for_all
+
+PERIOD = 3
+
+
+def train_step(contender: Contender, options: argparse.Namespace) -> tuple[float, float]:
+    """Return the seconds of a whole step, and of the optimizer's part of it."""
+    from megatron.core.distributed import finalize_model_grads
+
+    model, shape = contender.model, (options.micro_batch, options.seq_length)
+    tokens = torch.randint(128, shape, generator=torch.Generator().manual_seed(0)).cuda()
+    positions = torch.arange(options.seq_length).expand(shape).cuda()
+    wait_for_all()
+    start = time.perf_counter()
+    model.zero_grad_buffer()
+    contender.optimizer.zero_grad()
+    for _ in range(options.micro_batches):
+        model(tokens, positions, None, labels=tokens).mean().backward()
+    finalize_model_grads([model])
+    wait_for_all()
+    middle = time.perf_counter()
+    contender.optimizer.step()
+    wait_for_all()
+    end = time.perf_counter()
+    return end - start, end - middle
+
+
+def measure(name: str, options: argparse.Namespace, **optimizer: Any) -> str:
+    gc.collect()
+    torch.cuda.empty_cache()
+    try:
+        contender = build(options, options.layers, **optimizer)
+    except ImportError as error:
+        return f"| {name} | cannot start: {error} | |"
+    steps = [train_step(contender, options) for _ in range(PERIOD * (1 + options.periods))]
+    whole, exposed = map(statistics.mean, zip(*steps[PERIOD:], strict=True))
+    return f"| {name} | {whole:.4f} | {exposed:.4f} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    for flag, default, text in (
+        ("--hidden", 2048, "width"),
+        ("--ffn", 8192, "the MLP's width"),
+        ("--heads", 16, "attention heads"),
+        ("--layers", 24, "layers"),
+        ("--seq-length", 1024, "tokens in a sequence"),
+        ("--micro-batch", 4, "sequences in a micro-batch"),
+        ("--micro-batches", 2, "micro-batches in a step, on each DP rank"),
+        ("--tp", 1, "tensor-parallel size; the other ranks are data-parallel"),
+        ("--periods", 5, "timed periods of three steps"),
+    ):
+        parser.add_argument(flag, type=int, default=default, help=text)
+    parser.add_argument("--swiglu", action="store_true", help="a gated MLP")
+    parser.add_argument("--precision", default="medium", help="as --muon-fp32-matmul-prec")
+    parser.add_argument("--cpu", action="store_true", help="run on the CPU, over gloo")
+    options = parser.parse_args()
+
+    start_megatron(options)
+    rows = [
+        measure("AdamW", options, optimizer="adam"),
+        measure("stock Muon", options, optimizer="muon"),
+    ]
+    for period in (1, PERIOD):
+        megatron_muon.install(megatron_muon.MuonSettings(refresh_period=period, tp_mode="auto"))
+        rows.append(measure(f"K = {period}", options, optimizer="muon"))
+    if dist.get_rank() == 0:
+        print(f"{dist.get_world_size()} ranks of {torch.cuda.get_device_name()}: {vars(options)}")
+        print("| optimizer | whole step, s | in the optimizer, s |\n|---|--:|--:|", *rows, sep="\n")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
