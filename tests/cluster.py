@@ -32,7 +32,9 @@ def main():
     try:
         if rank == 0:
             report = records / "junit.xml"
-            options = ["-m", "cluster", f"--junitxml={report}", f"--basetemp={folder / 'tmp'}"]
+            # pytest expands variables in this path, once; so a $ in the folder's name survives.
+            os.environ["REPORT"] = str(report)
+            options = ["-m", "cluster", "--junitxml=$REPORT", f"--basetemp={folder / 'tmp'}"]
             status = subprocess.call(
                 [sys.executable, "-m", "pytest", *options, *sys.argv[1:]], cwd=ROOT
             )

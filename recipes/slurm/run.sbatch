@@ -112,6 +112,7 @@ elif ((status != 0)); then
     if read -r rank node rank_status 2>/dev/null <"$records/failed"; then
         say "rank $rank on $node was the first to exit, with status $rank_status. It said:"
         tail -n 30 "$records/rank-$rank.err"
+        status=$rank_status
     fi
 fi
 exit "$status"

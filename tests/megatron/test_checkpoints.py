@@ -1,6 +1,7 @@
 """Resuming, resharding, refusing state that does not fit, and surviving a kill."""
 
 import os
+import shlex
 import signal
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -22,7 +23,11 @@ WAY_OUT = "pass --finetune or --no-load-optim"
 
 
 def saving(folder, interval=1):
-    return f"--save {folder} --save-interval {interval}"
+    return f"--save {shlex.quote(str(folder))} --save-interval {interval}"
+
+
+def loading(folder):
+    return f"--load {shlex.quote(str(folder))}"
 
 
 def assert_same_weights(run, other):
@@ -64,7 +69,7 @@ def test_a_resumed_run_is_bit_identical(train, tmp_path, size, flags, stops):
     whole = train(size, flags, saving(tmp_path), scenario=RealGradients())
     for stop in stops:
         resumed = train(
-            size, flags, f"--load {tmp_path} --ckpt-step {stop}", scenario=RealGradients()
+            size, flags, f"{loading(tmp_path)} --ckpt-step {stop}", scenario=RealGradients()
         )
         assert len(resumed.steps) == 5 - stop
         assert_same_weights(whole, resumed)
@@ -79,7 +84,7 @@ def test_settings_come_from_the_command_line_on_resume(train, tmp_path, sharded)
     training.muon = Muon(period=2, momentum=0.5, row_scale=0.3)
     training.lr = lambda name, on_muon, t: 0.05 if on_muon else 0.01
     changed = "--muon-refresh-period 2 --muon-lr 0.05 --muon-momentum 0.5 --muon-row-scale 0.3"
-    run = train(2, sharded, EXACT, changed, f"--load {tmp_path} --muon-verify-steps 1")
+    run = train(2, sharded, EXACT, changed, f"{loading(tmp_path)} --muon-verify-steps 1")
     training.check(run)
     assert training.t == 4
     assert "verified update 1" in run.log
@@ -112,7 +117,7 @@ def test_momentum_and_phase_survive_another_layout(train, tmp_path, first, secon
     training = Training(Muon(period=3))
     before = train(*first, flags, saving(tmp_path, 2), "--exit-interval 2")
     training.check(before, tolerance)
-    after = train(*second, flags, f"--load {tmp_path}")
+    after = train(*second, flags, loading(tmp_path))
     # The last stage's copy of the embedding exists only under pipeline parallelism.
     embedding = training.states["embedding.word_embeddings.weight"]
     training.states["output_layer.weight"] = dict(embedding)
@@ -145,11 +150,11 @@ def test_another_optimizers_checkpoint_gives_weights_but_not_state(
         stock=True,
         scenario=FusedAdam(),
     )
-    message = train.refusal(2, flags, f"--load {tmp_path}")
+    message = train.refusal(2, flags, loading(tmp_path))
     assert "another optimizer's" in message
     assert WAY_OUT in message
     for way_out in ("--finetune", "--no-load-optim"):
-        ours = train(2, flags, PERIODIC, f"--load {tmp_path} {way_out}")
+        ours = train(2, flags, PERIODIC, f"{loading(tmp_path)} {way_out}")
         Training(Muon(period=3)).check(ours)
         for name in ours.names:
             assert np.array_equal(ours.weight(name, 0), theirs.forward_copy(name)), name
@@ -163,7 +168,7 @@ def test_another_routing_is_refused(train, tmp_path, flags):
         (f"--muon-exclude {name}", f"changed optimizer, among them {name}"),
         ("--muon-scalar-optimizer lion", "saved with --muon-scalar-optimizer adam"),
     ):
-        message = train.refusal(2, flags, change, f"--load {tmp_path}")
+        message = train.refusal(2, flags, change, loading(tmp_path))
         assert cause in message
         assert WAY_OUT in message
 
@@ -172,7 +177,7 @@ def test_another_routing_is_refused(train, tmp_path, flags):
 def test_stock_megatron_loads_our_weights_and_not_our_state(train, ranks, tmp_path, ckpt_format):
     flags = f"{SHARDED} --ckpt-format {ckpt_format}"
     ours = train(2, flags, saving(tmp_path, 4))
-    flags += f" --optimizer adam --load {tmp_path}"
+    flags += f" --optimizer adam {loading(tmp_path)}"
     theirs = train(2, flags, "--finetune", stock=True)
     for name in ours.names:
         assert np.array_equal(theirs.weight(name, 0), ours.weight(name)), name
@@ -204,7 +209,7 @@ class Killed(RealGradients):
 @pytest.mark.parametrize("during", ["refresh", "save"])
 def test_a_killed_job_ends_and_resumes_from_its_last_checkpoint(train, ranks, tmp_path, during):
     flags = f"{tp(2)} {SHARDED} --muon-refresh-period 3 --muon-tp-mode auto --train-iters 5"
-    checkpoints = f"{saving(tmp_path, 2)} --load {tmp_path}"
+    checkpoints = f"{saving(tmp_path, 2)} {loading(tmp_path)}"
     outcome = ranks(4).attempt(pretrain_job, train.argv([flags, checkpoints]), Killed(during))
     assert all(outcome.errors)
     assert "died with status -9" in outcome.errors[during == "refresh"]
