@@ -6,15 +6,28 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from megatron_muon.megatron.hooks import install
     from megatron_muon.megatron.optimizers import MuonDistributedOptimizer
+    from megatron_muon.optim.muon import MuonWithAuxAdam
+    from megatron_muon.optim.oblique import ObliqueAdam, ObliqueSGD
     from megatron_muon.settings import MuonSettings
     from megatron_muon.sharding.fusion import declare_blocks
 
-__all__ = ["MuonDistributedOptimizer", "MuonSettings", "declare_blocks", "install"]
+__all__ = [
+    "MuonDistributedOptimizer",
+    "MuonSettings",
+    "MuonWithAuxAdam",
+    "ObliqueAdam",
+    "ObliqueSGD",
+    "declare_blocks",
+    "install",
+]
 
 # Loaded on first use, so that importing the package imports neither Megatron nor torch.
 _MODULES = {
     "MuonDistributedOptimizer": "megatron.optimizers",
     "MuonSettings": "settings",
+    "MuonWithAuxAdam": "optim.muon",
+    "ObliqueAdam": "optim.oblique",
+    "ObliqueSGD": "optim.oblique",
     "declare_blocks": "sharding.fusion",
     "install": "megatron.hooks",
 }

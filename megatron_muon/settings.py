@@ -104,6 +104,31 @@ class MuonSettings:
         type=int,
         metavar="N",
     )
+    momentum_cycle: tuple[float, ...] = _ours(
+        (),
+        "--momentum-cycle",
+        "Move Muon's momentum and AdamW's beta1 from MAX to MIN and back, mirroring the rate.",
+        nargs=2,
+        type=float,
+        metavar=("MIN", "MAX"),
+    )
+    oblique_params: tuple[str, ...] = _ours(
+        (),
+        "--oblique-params",
+        "Keep the rows or columns of the weights with these names at unit length.",
+        nargs="+",
+        action="extend",
+        metavar="GLOB",
+    )
+    oblique_optimizer: str = _ours(
+        "adam",
+        "--oblique-optimizer",
+        "Where oblique steps get their direction.",
+        choices=("adam", "sgd"),
+    )
+    oblique_dim: int = _ours(
+        1, "--oblique-dim", "1 keeps rows at unit length, and 0 columns.", type=int, choices=(0, 1)
+    )
 
     # The names that the caller passed: a default must not override the OptimizerConfig.
     given: ClassVar[frozenset[str]]
@@ -114,13 +139,13 @@ class MuonSettings:
         return settings
 
     def __post_init__(self) -> None:
-        for name in ("include", "exclude"):
+        for name in ("include", "exclude", "oblique_params", "momentum_cycle"):
             globs = getattr(self, name)
             object.__setattr__(self, name, (globs,) if isinstance(globs, str) else tuple(globs))
         for setting in fields(self):
             if choices := setting.metadata["choices"]:
                 valid = getattr(self, setting.name) in choices
-                self._require(setting.name, valid, f"one of {', '.join(choices)}")
+                self._require(setting.name, valid, f"one of {', '.join(map(str, choices))}")
         for name, least in (("refresh_period", 1), ("num_ns_steps", 1), ("verify_steps", 0)):
             value = getattr(self, name)
             valid = isinstance(value, int) and value >= least
@@ -129,6 +154,12 @@ class MuonSettings:
             self._require(name, 0 <= getattr(self, name) < math.inf, "finite and not negative")
         self._require("momentum", 0 <= self.momentum < 1, "in [0, 1)")
         self._require("lr", math.isfinite(self.lr), "finite")
+        cycle = self.momentum_cycle
+        valid = not cycle or (len(cycle) == 2 and 0 <= cycle[0] <= cycle[1] < 1)
+        self._require("momentum_cycle", valid, "MIN and MAX with 0 <= MIN <= MAX < 1")
+        for name, default in (("oblique_optimizer", "adam"), ("oblique_dim", 1)):
+            if getattr(self, name) != default and not self.oblique_params:
+                raise ValueError(f"{flag(name)} needs --oblique-params.")
         self._check_split()
 
     def _require(self, name: str, valid: bool, expected: str) -> None:

@@ -78,6 +78,17 @@ def adam(state, grad, t, betas=(0.9, 0.999), eps=1e-8):
     return mean / (np.sqrt(square) + eps)
 
 
+def sgd(state, grad, t, momentum=0.9):
+    state["m"] = momentum * state.get("m", 0) + grad
+    return state["m"]
+
+
+def oblique_step(weight, direction, lr, weight_decay, dim):
+    tangent = direction - weight * np.sum(weight * direction, axis=dim, keepdims=True)
+    moved = (1 - lr * weight_decay) * weight - lr * tangent
+    return moved / np.maximum(np.linalg.norm(moved, axis=dim, keepdims=True), 1e-8)
+
+
 def lion(state, grad, t, betas=(0.95, 0.98)):
     update = np.sign(betas[0] * state.get("m", 0) + (1 - betas[0]) * grad)
     state["m"] = betas[1] * state.get("m", 0) + (1 - betas[1]) * grad

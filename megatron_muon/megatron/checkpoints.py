@@ -46,8 +46,8 @@ def check_stamp(saved_stamp: str | None, live_stamp: str) -> None:
     if moved := sorted(set(saved["scalar_matrices"]) ^ set(live["scalar_matrices"])):
         raise ValueError(
             f"The checkpoint was saved with another routing: {len(moved)} weight(s) changed "
-            f"optimizer, among them {', '.join(moved[:3])}. Restore its --muon-include and "
-            f"--muon-exclude. {_START_AFRESH}"
+            f"optimizer, among them {', '.join(moved[:3])}. Restore its --muon-include, "
+            f"--muon-exclude and --oblique-* flags. {_START_AFRESH}"
         )
 
 

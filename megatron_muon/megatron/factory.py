@@ -58,12 +58,17 @@ def build_optimizer(
     def survey() -> _Survey:
         _check_setup(settings, config, model_chunks)
         found, matched = route_weights(model_chunks, settings, pg_collection)
-        check_whole_shapes(found, dp_cp_group)
+        check_whole_shapes(found, dp_cp_group, settings.oblique_dim)
         routes.extend(found)
         return _Survey(
             list(dict.fromkeys(_row(route, settings) for route in found)),
             matched,
-            {name for route in found if not route.matrix for name in route.matrix_names},
+            {
+                f"{name} (oblique {settings.oblique_optimizer})" if route.oblique else name
+                for route in found
+                if not route.matrix
+                for name in route.matrix_names
+            },
             _resized_kinds(found, settings),
         )
 
@@ -141,6 +146,12 @@ def _check_setup(settings: MuonSettings, config: Any, model_chunks: Sequence[Any
 def _row(route: Route, settings: MuonSettings) -> Row:
     if route.matrix:
         return muon_row(route.kind, route.matrix, route.tp_size, settings)
+    if route.oblique:
+        return Row(
+            route.kind,
+            f"oblique {settings.oblique_optimizer}",
+            f"unit {('columns', 'rows')[settings.oblique_dim]}",
+        )
     return Row(route.kind, "Lion" if settings.scalar_optimizer == "lion" else "AdamW")
 
 
@@ -169,7 +180,7 @@ def _resized_kinds(routes: Sequence[Route], settings: MuonSettings) -> set[str]:
 def _report(surveys: Sequence[_Survey], settings: MuonSettings) -> None:
     """Refuse what only the whole model shows, then print the table."""
     matched = set().union(*(survey.matched_globs for survey in surveys))
-    for name, noun in (("include", "matrix"), ("exclude", "weight")):
+    for name, noun in (("include", "matrix"), ("exclude", "weight"), ("oblique_params", "weight")):
         for glob in getattr(settings, name):
             if (name, glob) not in matched:
                 raise ValueError(

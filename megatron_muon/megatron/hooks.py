@@ -92,6 +92,12 @@ def _build_optimizer(original: Original, config: Any, *args: Any, **kwargs: Any)
     return build_optimizer(settings, config, *args, **kwargs)
 
 
+def _follow_schedule(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    original(scheduler, *args, **kwargs)
+    if hasattr(scheduler.optimizer, "follow_schedule"):
+        scheduler.optimizer.follow_schedule(scheduler)
+
+
 def _compile_if_needed(original: Original) -> None:
     if (Path(inspect.getfile(original)).parent / "Makefile").exists():
         original()
@@ -115,7 +121,7 @@ def _read_flags(original: Original, args: Any, *rest: Any, **kwargs: Any) -> Any
         if getattr(args, "save", None) and "://" not in args.save:
             make_writable(Path(args.save))
     elif unused := ", ".join(flags.changed_flags(settings)):
-        if "muon" in args.optimizer:
+        if "muon" in args.optimizer or settings.oblique_params or settings.momentum_cycle:
             raise ValueError(f"--optimizer {args.optimizer} is Megatron's, and lacks {unused}.")
         say(f"warning: {unused} has no effect with --optimizer {args.optimizer}.")
     _Installation.settings = settings
@@ -157,6 +163,10 @@ _NEEDS = {
                 "use_gloo_process_groups",
             ),
             _build_optimizer,
+        ),
+        # --momentum-cycle reads the scheduler, of which an optimizer is otherwise never told.
+        _Need(
+            "optimizer_param_scheduler", "OptimizerParamScheduler.__init__", (), _follow_schedule
         ),
         # pretrain() runs make on the data set helpers. A wheel has them built, and no Makefile.
         _Need("datasets.utils", "compile_helpers", (), _compile_if_needed),

@@ -8,11 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from megatron_muon.megatron.checkpoints import STAMP_KEY
+from megatron_muon.megatron.cycle import MomentumCycle
 from megatron_muon.megatron.routing import Route
+from megatron_muon.rules.directions import adam_direction, lion_direction, sgd_direction
 from megatron_muon.settings import MuonSettings
 from megatron_muon.sharding.blocks import Weight
 from megatron_muon.sharding.engine import Engine
+from megatron_muon.sharding.oblique import ObliqueEngine, ObliqueFragment
 from megatron_muon.sharding.passes import Fragment, Rates
+
+# An oblique row or column shorter than this is divided by this instead.
+_SHORTEST_VECTOR = 1e-8
 
 
 class Holding(NamedTuple):
@@ -29,9 +35,10 @@ class Holding(NamedTuple):
 class InnerOptimizer(torch.optim.Optimizer):
     """Steps Megatron's master fragments.
 
-    Each of Megatron's parameter groups becomes two, told apart by `optimizer`. All of them carry
-    the step count t, so a checkpoint is the same whichever Adam Megatron found. Muon's momentum
-    is the state `exp_avg`. No Muon setting is stored in a group, so none comes back on resume.
+    Each of Megatron's parameter groups becomes two or three, told apart by `optimizer`. All of them
+    carry the step count t, so a checkpoint is the same whichever Adam Megatron found. Muon's
+    momentum is the state `exp_avg`. No Muon setting is stored in a group, so none comes back on
+    resume.
     """
 
     def __init__(
@@ -42,16 +49,27 @@ class InnerOptimizer(torch.optim.Optimizer):
         routes: Mapping[nn.Parameter, Route],
         stamp: str,
     ) -> None:
+        oblique = f"oblique-{settings.oblique_optimizer}"
+
+        def kind_of(route: Route) -> str:
+            return (
+                "muon" if route.matrix else oblique if route.oblique else settings.scalar_optimizer
+            )
+
         groups = [
             {
                 **group,
-                "params": [p for p in group["params"] if bool(routes[p].matrix) == is_muon],
-                "optimizer": "muon" if is_muon else settings.scalar_optimizer,
+                "params": [param for param in group["params"] if kind_of(routes[param]) == kind],
+                "optimizer": kind,
                 "step": 0,
                 STAMP_KEY: stamp,
             }
             for group in adam.param_groups
-            for is_muon in (False, True)
+            for kind in (
+                settings.scalar_optimizer,
+                "muon",
+                *[oblique] * bool(settings.oblique_params),
+            )
         ]
         super().__init__(groups, defaults={})
         self.settings = settings
@@ -63,7 +81,8 @@ class InnerOptimizer(torch.optim.Optimizer):
             for param in group["params"]
         }
         self.holdings: dict[Route, Holding] = {}
-        self.engines: list[tuple[Engine, list[Route]]] = []
+        self.cycle: MomentumCycle | None = None
+        self._engines: list[tuple[Engine | ObliqueEngine, list[Route]]] = []
         # Called on the updated masters, before Megatron copies them to the model.
         self.after_update: list[Callable[[], None]] = []
         self._adam = adam
@@ -79,45 +98,64 @@ class InnerOptimizer(torch.optim.Optimizer):
         """Create the state and the engines, once the wrapper has made its masters."""
         self.holdings = {route: locate(route.param) for route in self.group_index}
         half = self.settings.momentum_dtype == "bf16"
-        by_engine: dict[str, list[Route]] = defaultdict(list)
+        by_engine: dict[tuple[bool, str], list[Route]] = defaultdict(list)
         for route, holding in self.holdings.items():
-            if route.matrix:
+            if route.matrix or route.oblique:
                 # Copies of a tied embedding stay bit-identical only if their plans are equal.
-                by_engine[route.name if hasattr(route.param, "shared_embedding") else ""].append(
-                    route
-                )
+                tied = route.name if getattr(route.param, "shared_embedding", False) else ""
+                by_engine[bool(route.oblique), tied].append(route)
             if (master := holding.master) is not None:
                 dtype = torch.bfloat16 if route.matrix and half else torch.float32
                 self.state[master]["exp_avg"] = torch.zeros_like(master, dtype=dtype)
-                if not route.matrix and self.settings.scalar_optimizer == "adam":
+                if self._group(route)["optimizer"].endswith("adam"):
                     self.state[master]["exp_avg_sq"] = torch.zeros_like(master)
-        self.engines = [(self._make_engine(routes), routes) for routes in by_engine.values()]
+        self._engines = [(self._make_engine(routes), routes) for routes in by_engine.values()]
 
-    def _make_engine(self, routes: list[Route]) -> Engine:
+    def _make_engine(self, routes: list[Route]) -> Engine | ObliqueEngine:
         weights = [
-            Weight(route.name, route.matrix, holding.shard_size, holding.shard_offset)
+            Weight(route.name, matrix, holding.shard_size, holding.shard_offset)
             for route in routes
-            if route.matrix and (holding := self.holdings[route])
+            if (matrix := route.matrix or route.oblique) and (holding := self.holdings[route])
         ]
         first = routes[0]
-        shard_group = self.holdings[first].shard_group
-        return Engine(weights, self.settings, first.param.device, shard_group, first.tp_group)
+        place = first.param.device, self.holdings[first].shard_group, first.tp_group
+        if first.oblique:
+            return ObliqueEngine(weights, self.settings.oblique_dim, *place)
+        return Engine(weights, self.settings, *place)
+
+    def _group(self, route: Route) -> dict[str, Any]:
+        return self.param_groups[self.group_index[route]]
+
+    def _cycled(self, momentum: float) -> float:
+        """Return the cycle's momentum for the coming step, or this one if there is no cycle."""
+        if self.cycle is None and self.settings.momentum_cycle:
+            raise ValueError(
+                "--momentum-cycle needs Megatron's OptimizerParamScheduler on this optimizer."
+            )
+        return self.cycle.momentum() if self.cycle else momentum
+
+    def _betas(self, group: dict[str, Any]) -> tuple[float, float]:
+        return self._cycled(group["betas"][0]), group["betas"][1]
 
     def rates(self, route: Route) -> Rates:
         """Return a Muon weight's rates for the coming step."""
-        group = self.param_groups[self.group_index[route]]
+        group = self._group(route)
         ratio = self.settings.lr / self._config.lr if self.settings.lr > 0 else 1.0
-        return Rates(float(group["lr"]) * ratio, group["weight_decay"], self.settings.momentum)
+        momentum = self._cycled(self.settings.momentum)
+        return Rates(float(group["lr"]) * ratio, group["weight_decay"], momentum)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for engine, routes in self.engines:
-            engine.step([self._fragment(route) for route in routes], self.t)
-        groups = [g for g in self.param_groups if g["optimizer"] != "muon" and g["params"]]
-        if self.settings.scalar_optimizer == "lion":
-            self._lion_step(groups)
-        else:
-            self._adam_step(groups)
+        for engine, routes in self._engines:
+            if isinstance(engine, Engine):
+                engine.step([self._fragment(route) for route in routes], self.t)
+            else:
+                engine.step([self._oblique_fragment(route) for route in routes])
+        scalar = self.settings.scalar_optimizer
+        groups = [group for group in self.param_groups if group["optimizer"] == scalar]
+        (self._lion_step if scalar == "lion" else self._adam_step)(
+            [g for g in groups if g["params"]]
+        )
         for callback in self.after_update:
             callback()
         for group in self.param_groups:
@@ -130,10 +168,27 @@ class InnerOptimizer(torch.optim.Optimizer):
         momentum = self.state[master]["exp_avg"]
         return Fragment(master.detach(), master.grad, momentum, self.rates(route))
 
+    def _oblique_fragment(self, route: Route) -> ObliqueFragment | None:
+        master, group = self.holdings[route].master, self._group(route)
+        if master is None or master.grad is None:
+            return None
+        state = self.state[master]
+        if self.settings.oblique_optimizer == "sgd":
+            direction = sgd_direction(master.grad, state["exp_avg"], self._config.sgd_momentum)
+        else:
+            moments = state["exp_avg"], state["exp_avg_sq"]
+            direction = adam_direction(
+                master.grad, *moments, self._betas(group), group["eps"], self.t + 1
+            )
+        lr, weight_decay = float(group["lr"]), group["weight_decay"]
+        return ObliqueFragment(master.detach(), direction, lr, weight_decay, _SHORTEST_VECTOR)
+
     def _adam_step(self, groups: list[dict[str, Any]]) -> None:
         """Lend Megatron's Adam our state. Torch's counts steps there; TE's and Apex's in groups."""
         adam = self._adam
-        adam.param_groups = [{**adam.defaults, **group} for group in groups]
+        adam.param_groups = [
+            {**adam.defaults, **group, "betas": self._betas(group)} for group in groups
+        ]
         adam.state = defaultdict(dict)
         for group in groups:
             for master in group["params"]:
@@ -142,14 +197,13 @@ class InnerOptimizer(torch.optim.Optimizer):
         adam.state.clear()
 
     def _lion_step(self, groups: list[dict[str, Any]]) -> None:
+        betas = self._config.lion_beta1, self._config.lion_beta2
         for group in groups:
             for master in group["params"]:
                 if master.grad is not None:
-                    momentum = self.state[master]["exp_avg"]
-                    direction = momentum.lerp(master.grad, 1 - self._config.lion_beta1).sign_()
+                    direction = lion_direction(master.grad, self.state[master]["exp_avg"], betas)
                     master.mul_(1 - group["lr"] * group["weight_decay"])
                     master.add_(direction, alpha=-group["lr"])
-                    momentum.lerp_(master.grad, 1 - self._config.lion_beta2)
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

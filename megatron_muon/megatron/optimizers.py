@@ -14,6 +14,7 @@ from megatron.core.optimizer.optimizer import (
 from torch import Tensor, nn
 
 from megatron_muon.megatron.checkpoints import check_stamp, saved_stamp
+from megatron_muon.megatron.cycle import MomentumCycle
 from megatron_muon.megatron.inner import Holding, InnerOptimizer
 from megatron_muon.megatron.verify import Verifier
 
@@ -62,8 +63,8 @@ class MuonDistributedOptimizer(DistributedOptimizer):
 
     @property
     def optimizer_state_keys(self) -> tuple[str, ...]:
-        lion = self.optimizer.settings.scalar_optimizer == "lion"
-        return ("exp_avg",) if lion else ("exp_avg", "exp_avg_sq")
+        kinds = {group["optimizer"] for group in self.optimizer.param_groups}
+        return ("exp_avg", "exp_avg_sq") if kinds & {"adam", "oblique-adam"} else ("exp_avg",)
 
     def state_dict(self) -> dict[str, Any]:
         """Return all but the per-element state. The groups already carry the step count."""
@@ -145,6 +146,13 @@ class MuonChainedOptimizer(ChainedOptimizer):
     def load_state_dict(self, state_dict: Any) -> None:
         check_stamp(saved_stamp(state_dict), self.muon_stamp)
         super().load_state_dict(state_dict)
+
+    def follow_schedule(self, scheduler: Any) -> None:
+        for member in self.chained_optimizers:
+            if not member.is_stub_optimizer and (
+                bounds := member.optimizer.settings.momentum_cycle
+            ):
+                member.optimizer.cycle = MomentumCycle(scheduler, *bounds)
 
     def prepare_grads(self) -> bool:
         """Move all loss scales together.

@@ -13,8 +13,9 @@ from megatron.core.utils import get_pg_rank, get_pg_size, unwrap_model
 from torch import nn
 
 from megatron_muon.megatron.fused import find_fusion
-from megatron_muon.settings import MuonSettings
+from megatron_muon.settings import MuonSettings, flag
 from megatron_muon.sharding.blocks import Matrix, blocks_of
+from megatron_muon.sharding.fusion import Fusion
 
 # Layers and parameters that have two dimensions without being a hidden matrix.
 _TABLE_CLASS = re.compile(r"Embedding|PosEmb|Norm$")
@@ -37,6 +38,8 @@ class Route:
     tp_group: Any
     # None if the scalar optimizer takes the weight.
     matrix: Matrix | None
+    # The weight as one block, if --oblique-params names it.
+    oblique: Matrix | None = None
 
     @property
     def kind(self) -> str:
@@ -70,20 +73,23 @@ def route_weights(
             first = get_pg_rank(ep_group) * experts
             aliases = [f"{name}{first + index}" for index in range(experts)] or [name]
 
-            included = _matches(settings.include, name, aliases) if param.ndim > 1 else []
-            excluded = _matches(settings.exclude, name, aliases)
-            matched |= {("include", glob) for glob in included}
-            matched |= {("exclude", glob) for glob in excluded}
-            if included and excluded:
-                raise ValueError(
-                    f"--muon-include {included[0]!r} and --muon-exclude {excluded[0]!r} both "
-                    f"match {name}. Narrow one of them."
-                )
+            claims = {
+                setting: globs
+                for setting in ("include", "exclude", "oblique_params")
+                if (param.ndim > 1 or setting != "include")
+                and (globs := _matches(getattr(settings, setting), name, aliases))
+            }
+            matched |= {(setting, glob) for setting, globs in claims.items() for glob in globs}
+            if len(claims) > 1:
+                both = " and ".join(f"{flag(each)} {globs[0]!r}" for each, globs in claims.items())
+                raise ValueError(f"{both} both match {name}. Narrow one of them.")
             if not param.requires_grad:
                 continue
             matrix = None
             tp_size = get_pg_size(tp_group)
-            if included or (not excluded and _is_hidden(param, name, path, experts, tp_size)):
+            if "include" in claims or (
+                not claims and _is_hidden(param, name, path, experts, tp_size)
+            ):
                 try:
                     matrix = _matrix(path, leaf, experts, tp_size, settings)
                 except ValueError as error:
@@ -93,7 +99,10 @@ def route_weights(
                     ) from error
             is_matrix = param.ndim > 1 and not leaf.startswith("bias")
             matrix_names = tuple(map(_one_spelling, aliases)) if is_matrix else ()
-            routes.append(Route(param, name, local_name, chunk, matrix_names, tp_group, matrix))
+            oblique = _oblique(param, name, tp_size) if "oblique_params" in claims else None
+            routes.append(
+                Route(param, name, local_name, chunk, matrix_names, tp_group, matrix, oblique)
+            )
     return routes, matched
 
 
@@ -182,3 +191,11 @@ def _matrix(
     matrix = Matrix(fusion, cols, split, max(experts, 1), tp_dim)
     blocks_of(matrix, tp_size)  # Raises if TP does not divide a part.
     return matrix
+
+
+def _oblique(param: nn.Parameter, name: str, tp_size: int) -> Matrix:
+    if param.ndim != 2:
+        raise ValueError(f"--oblique-params matches {name}, which is not 2-D. Narrow the glob.")
+    tp_dim = _tp_dim(param, tp_size)
+    rows, cols = (size * (tp_size if dim == tp_dim else 1) for dim, size in enumerate(param.shape))
+    return Matrix(Fusion((rows,)), cols, tp_dim=tp_dim)

@@ -12,10 +12,10 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from megatron_muon.megatron.routing import Route
 
 
-def check_whole_shapes(routes: Sequence[Route], dp_cp_group: Any) -> None:
+def check_whole_shapes(routes: Sequence[Route], dp_cp_group: Any, oblique_dim: int) -> None:
     """Compare each Muon matrix with what the model's `sharded_state_dict()` says of it."""
     for chunk, members in groupby(routes, lambda route: route.chunk):
-        muon = [(route, route.matrix) for route in members if route.matrix]
+        muon = [(route, each) for route in members if (each := route.matrix or route.oblique)]
         if not muon or not hasattr(chunk, "sharded_state_dict"):
             continue
         entries = _entries(chunk, {"dp_cp_group": dp_cp_group})
@@ -29,10 +29,14 @@ def check_whole_shapes(routes: Sequence[Route], dp_cp_group: Any) -> None:
                     "the model's sharded_state_dict(). Muon would orthogonalize the wrong "
                     "matrix: correct the one that is wrong, or name the weight in --muon-exclude."
                 )
-            refuse_padded_vocabulary(route, "--muon-include")
+            if route.matrix or oblique_dim == 0:
+                _refuse_padded_vocabulary(
+                    route,
+                    "--muon-include" if route.matrix else "--oblique-params with --oblique-dim 0",
+                )
 
 
-def refuse_padded_vocabulary(route: Route, flag: str) -> None:
+def _refuse_padded_vocabulary(route: Route, flag: str) -> None:
     """Refuse to treat a vocabulary as one dimension if its size depends on the layout."""
     training = sys.modules.get("megatron.training.global_vars")
     marks = ("is_embedding_or_output_parameter", "shared_embedding")

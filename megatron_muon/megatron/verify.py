@@ -13,12 +13,11 @@ from torch import Tensor
 from megatron_muon.megatron.inner import Holding, InnerOptimizer
 from megatron_muon.megatron.report import on_every_rank, say
 from megatron_muon.megatron.routing import Route
-from megatron_muon.rules.reference import reference_update
 from megatron_muon.settings import MuonSettings
 from megatron_muon.sharding.blocks import Matrix
+from megatron_muon.sharding.passes import Fragment
+from megatron_muon.sharding.verification import Prediction, join_tp_slices
 
-# A wrong split is off by more than 0.1.
-_TOLERANCES = {"high": 1e-3, "medium": 3e-2}
 # Delayed FP8 scaling can saturate the few largest elements of a weight that has just grown.
 _STALE_SHARE = 0.01
 
@@ -30,10 +29,8 @@ class _Check:
     inner: InnerOptimizer
     route: Route
     matrix: Matrix
-    before: Tensor | None = None
-    expected: Tensor | None = None
-    allowed: float = 0.0
-    error: float = 0.0
+    prediction: Prediction | None = None
+    updated: Tensor | None = None
 
     @property
     def holding(self) -> Holding:
@@ -86,47 +83,27 @@ class Verifier:
         return success
 
     def _predict(self, check: _Check) -> None:
-        inner, master, settings = check.inner, check.holding.master, self._settings
-        lr, weight_decay, beta = inner.rates(check.route)
-        grad = _whole(check, None if master is None else master.grad)
-        momentum = _whole(check, None if master is None else inner.state[master]["exp_avg"])
-        momentum = momentum.lerp(grad, 1 - beta)
-        if settings.momentum_dtype == "bf16":
-            momentum = momentum.bfloat16().float()
-        direction = grad.lerp(momentum, beta) if settings.nesterov else momentum
-
-        update, noise = _reference(check, direction, inner.t, settings), 0.0
-        if settings.fp32_matmul_prec != "high" and inner.t % settings.refresh_period == 0:
-            unrounded, update = update, _reference(check, direction.bfloat16(), inner.t, settings)
-            # On a steep spectrum NS magnifies rounding. An fp16 iteration adds less than bf16 did.
-            noise = (update - unrounded).norm().item() / 2
-        check.before = _whole(check, master).double()
-        check.expected = -lr * (update + weight_decay * check.before)
-        check.allowed = (
-            _TOLERANCES[settings.fp32_matmul_prec] * check.expected.norm().item()
-            + lr * noise
-            + 2 * torch.finfo(torch.float32).eps * check.before.norm().item()
+        inner, master = check.inner, check.holding.master
+        held = (
+            (None,) * 3 if master is None else (master, master.grad, inner.state[master]["exp_avg"])
+        )
+        weight, grad, momentum = (_whole(check, tensor) for tensor in held)
+        whole = Fragment(weight, grad, momentum, inner.rates(check.route))
+        check.prediction = Prediction(
+            whole, check.matrix, check.route.tp_size, inner.t, self._settings
         )
 
     def _measure(self, checks: Sequence[_Check]) -> None:
         for check in checks:
-            if check.before is not None and check.expected is not None:
-                applied = _whole(check, check.holding.master).double() - check.before
-                check.error = (applied - check.expected).norm().item()
+            if check.prediction:
+                check.updated = _whole(check, check.holding.master)
 
     def _update_errors(self) -> dict[str, str]:
         errors = {}
         for check in self._checks:
-            assert check.expected is not None
-            size = check.expected.norm().item()
-            check.before = check.expected = None
-            relative = f"{check.error / size:.2e}" if size else "not measured: the update is zero"
-            if not check.error <= check.allowed:
-                raise ValueError(
-                    f"--muon-verify-steps: the update of {check.route.name} differs from the "
-                    f"reference (error {relative}). Do not train with this configuration."
-                )
-            errors[check.route.name] = f"error {relative}"
+            assert check.prediction and check.updated is not None
+            errors[check.route.name] = check.prediction.check(check.route.name, check.updated)
+            check.prediction = check.updated = None
         return errors
 
     def _copy_errors(self) -> dict[str, str]:
@@ -180,45 +157,4 @@ def _whole(check: _Check, fragment: Tensor | None) -> Tensor:
     if matrix.tp_dim is not None:
         slices = [torch.empty_like(flat) for _ in range(check.route.tp_size)]
         dist.all_gather(slices, flat, group=check.route.tp_group)
-    return _join(matrix, slices, matrix.local_shape(check.route.tp_size)[1])
-
-
-def _join(matrix: Matrix, slices: Sequence[Tensor], cols: int) -> Tensor:
-    fusion = matrix.fusion
-    if matrix.tp_dim == 0 and fusion.cut_per_part:
-        heights = [part // len(slices) for part in fusion.parts]
-        parts = [each.view(-1, sum(heights), cols).split(heights, dim=1) for each in slices]
-        whole = torch.cat([piece for part in zip(*parts, strict=True) for piece in part], dim=1)
-        return whole.view(matrix.experts, fusion.rows, cols)
-    pieces = [each.view(matrix.experts, -1, cols) for each in slices]
-    return torch.cat(pieces, dim=2 if matrix.tp_dim == 1 else 1)
-
-
-def _reference(check: _Check, direction: Tensor, t: int, settings: MuonSettings) -> Tensor:
-    matrix, tp_size = check.matrix, check.route.tp_size
-    fusion = matrix.fusion
-    labels = []
-    for group in range(fusion.groups):
-        for part, rows in enumerate(fusion.parts):
-            if matrix.split == "head" and fusion.head_sizes:
-                labels += [(part, group, row // fusion.head_sizes[part]) for row in range(rows)]
-            else:
-                labels += [(0 if matrix.split == "none" else part, 0, 0)] * rows
-
-    ranks, column_parts = [0] * fusion.rows, 1
-    if settings.tp_mode == "blockwise" and matrix.tp_dim == 0:
-        local_rows = matrix.local_shape(tp_size)[0]
-        marks = [torch.full((local_rows,), rank) for rank in range(tp_size)]
-        ranks = _join(matrix, marks, cols=1)[0, :, 0].tolist()
-    elif settings.tp_mode == "blockwise" and matrix.tp_dim == 1:
-        column_parts = tp_size
-    blocks: dict[Any, list[int]] = {}
-    for row, key in enumerate(zip(labels, ranks, strict=True)):
-        blocks.setdefault(key, []).append(row)
-
-    update = torch.empty_like(direction, dtype=torch.float64)
-    for expert in range(matrix.experts):
-        for block in blocks.values():
-            pieces = direction[expert, block].chunk(column_parts, dim=1)
-            update[expert, block] = torch.cat([reference_update(p, t, settings) for p in pieces], 1)
-    return update
+    return join_tp_slices(matrix, slices, matrix.local_shape(check.route.tp_size)[1])

@@ -8,7 +8,9 @@ from megatron_muon.rules.norms import SCALES, ZERO_NORM
 from megatron_muon.settings import MuonSettings
 
 
-def reference_update(block: Tensor, t: int, settings: MuonSettings) -> Tensor:
+def reference_update(
+    block: Tensor, t: int, settings: MuonSettings, transposed: bool = False
+) -> Tensor:
     """Return extra · scale(m, n) · U for one block of the direction D."""
     m, n = block.shape
     x = block.double() if m <= n else block.double().T
@@ -19,7 +21,8 @@ def reference_update(block: Tensor, t: int, settings: MuonSettings) -> Tensor:
             x = a * x + (b * gram + c * gram @ gram) @ x
     else:
         x = settings.row_scale * _unit(x, x.norm(dim=1, keepdim=True))
-    return settings.extra_scale_factor * SCALES[settings.scale_mode](m, n) * (x if m <= n else x.T)
+    scale = SCALES[settings.scale_mode](*((n, m) if transposed else (m, n)))
+    return settings.extra_scale_factor * scale * (x if m <= n else x.T)
 
 
 def _unit(x: Tensor, norm: Tensor) -> Tensor:

@@ -20,6 +20,8 @@ class Matrix:
     experts: int = 1
     # 0 cuts rows and 1 cuts columns. None means that every TP rank has a copy.
     tp_dim: int | None = None
+    # True if the outputs run along the columns, so that m and n swap in the update's scale.
+    transposed: bool = False
 
     def local_shape(self, tp_size: int) -> tuple[int, int]:
         """Return the rows and columns that one TP rank holds, experts stacked along the rows."""

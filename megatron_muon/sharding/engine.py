@@ -11,10 +11,10 @@ from megatron_muon.rules.coefficients import coefficients
 from megatron_muon.rules.newton_schulz import fastest_safe_dtype, orthogonalize
 from megatron_muon.rules.norms import SCALES, inverse_norm
 from megatron_muon.settings import MuonSettings
-from megatron_muon.sharding.blocks import Weight
+from megatron_muon.sharding.blocks import Matrix, Weight
 from megatron_muon.sharding.buckets import AllGather, AllToAll, Bucket
 from megatron_muon.sharding.owners import Grid
-from megatron_muon.sharding.passes import Fragments, Passes
+from megatron_muon.sharding.passes import Fragments, Passes, Rates
 from megatron_muon.sharding.plan import make_plan
 
 # Elements that an owner orthogonalizes at a time: enough to fill a GPU, or to stay in CPU cache.
@@ -57,11 +57,22 @@ class Engine:
         self._ns_dtype = torch.float32 if exact else fastest_safe_dtype(device)
         self._coefficients = coefficients(settings.coefficient_type, settings.num_ns_steps)
         self.passes = Passes(settings.nesterov, lambda m, n: settings.row_scale * self._scale(m, n))
+        self._corrections = {
+            index: self._transposition(weight.matrix)
+            for index, weight in enumerate(weights)
+            if weight.matrix.transposed
+        }
         self._connect()
 
     @torch.no_grad()
     def step(self, fragments: Fragments, t: int) -> None:
         """Apply update number `t`, counted from 0, to the fragments' weights and momenta."""
+        fragments = list(fragments)
+        for index, factor in self._corrections.items():
+            if fragment := fragments[index]:
+                lr, weight_decay, momentum = fragment.rates
+                rates = Rates(lr * factor, weight_decay / factor, momentum)
+                fragments[index] = fragment._replace(rates=rates)
         if t % self.settings.refresh_period == 0:
             self._refresh(fragments)
         else:
@@ -151,6 +162,15 @@ class Engine:
 
     def _scale(self, m: int, n: int) -> float:
         return self.settings.extra_scale_factor * SCALES[self.settings.scale_mode](m, n)
+
+    def _transposition(self, matrix: Matrix) -> float:
+        """Return what turns the scale of a whole matrix's stored shape into its transpose's."""
+        scale, rows = SCALES[self.settings.scale_mode], matrix.fusion.rows
+        if matrix.tp_dim is not None and self.settings.tp_mode == "blockwise":
+            raise ValueError(
+                "tp_mode blockwise does not work with a weight that is stored transposed."
+            )
+        return scale(matrix.cols, rows) / scale(rows, matrix.cols)
 
     def _empty(self, size: int) -> Tensor:
         return torch.empty(size, dtype=self._wire_dtype, device=self.device)

@@ -73,10 +73,10 @@ class Passes:
         for tile in tiles:
             if (fragment := fragments[tile.run.weight]) is None:
                 continue
-            grad, momentum = _tile(fragment.grad, tile), _tile(fragment.momentum, tile)
+            grad, momentum = tile_of(fragment.grad, tile), tile_of(fragment.momentum, tile)
             _advance([momentum], [grad], fragment.rates)
             (direction,) = self._directions([momentum], [grad], fragment.rates)
-            partial, total = square_sums(direction, tile.by_rows), _tile_sums(sums, tile)
+            partial, total = square_sums(direction, tile.by_rows), tile_sums(sums, tile)
             total += partial if len(total) == len(partial) else partial.sum(dim=0)
 
     def apply_rows(self, tiles: Sequence[Tile], fragments: Fragments, inverse: Tensor) -> None:
@@ -84,10 +84,10 @@ class Passes:
         for tile in tiles:
             if (fragment := fragments[tile.run.weight]) is None:
                 continue
-            rates, weight = fragment.rates, _tile(fragment.weight, tile)
-            grad, momentum = _tile(fragment.grad, tile), _tile(fragment.momentum, tile)
+            rates, weight = fragment.rates, tile_of(fragment.weight, tile)
+            grad, momentum = tile_of(fragment.grad, tile), tile_of(fragment.momentum, tile)
             (direction,) = self._directions([momentum], [grad], rates)
-            factors = _tile_sums(inverse, tile).unsqueeze(2 if tile.by_rows else 1)
+            factors = tile_sums(inverse, tile).unsqueeze(2 if tile.by_rows else 1)
             if rates.decay != 1.0:
                 weight *= rates.decay
             weight.addcmul_(direction, factors, value=-rates.lr * self.row_scale(*tile.block_shape))
@@ -134,11 +134,11 @@ def _target(flat: Tensor, run: Run) -> Tensor:
     return _view(flat, run.target, (run.repeats, run.width), (run.target_stride or run.width, 1))
 
 
-def _tile(flat: Tensor, tile: Tile) -> Tensor:
+def tile_of(flat: Tensor, tile: Tile) -> Tensor:
     return _source(flat, tile.run).unflatten(1, (tile.rows, tile.cols))
 
 
-def _tile_sums(sums: Tensor, tile: Tile) -> Tensor:
+def tile_sums(sums: Tensor, tile: Tile) -> Tensor:
     """View a tile's sums as (repeats, length), or as (1, length) if its rectangles share them."""
     run = tile.run
     shape = (run.repeats if run.target_stride else 1, tile.rows if tile.by_rows else tile.cols)

@@ -20,14 +20,11 @@ class Tile(NamedTuple):
     run: Run
     cols: int
     block_shape: tuple[int, int]
+    by_rows: bool
 
     @property
     def rows(self) -> int:
         return self.run.width // self.cols
-
-    @property
-    def by_rows(self) -> bool:
-        return normalizes_rows(*self.block_shape)
 
 
 @dataclass(frozen=True)
@@ -50,8 +47,16 @@ def lay_out_row_sums(
     shard_rank: int,
     tp_rank: int,
     run_limit: int,
+    by_rows: bool | None = None,
 ) -> RowSums:
-    """Give every row or column that RowNorm scales a sum, at the same index on all ranks."""
+    """Give every row or column that RowNorm scales a sum, at the same index on all ranks.
+
+    `by_rows` chooses rows or columns for all blocks, instead of by their shapes.
+    """
+
+    def sums_rows(rows: int, cols: int) -> bool:
+        return normalizes_rows(rows, cols) if by_rows is None else by_rows
+
     # A region is the sums of all of a weight's wide blocks, or those of one tall block.
     regions: dict[tuple[bool, bool], list[tuple[int, list[Block], int]]] = defaultdict(list)
     for index, weight in enumerate(weights):
@@ -59,7 +64,7 @@ def lay_out_row_sums(
         sharded = weight.holder(0) != weight.holder(rows * cols - 1)
         wide = []
         for block in blocks[index]:
-            if normalizes_rows(block.rows, block.cols):
+            if sums_rows(block.rows, block.cols):
                 wide.append(block)
             else:
                 regions[sharded, block.is_cut and block.cols == cols].append((index, [block], cols))
@@ -75,13 +80,13 @@ def lay_out_row_sums(
                 for start, row, col, rows, cols in _rectangles(
                     weights[index], block, shard_rank, tp_rank
                 ):
-                    target = size + (row if normalizes_rows(*shape) else col)
+                    target = size + (row if sums_rows(*shape) else col)
                     runs[cols, shape].append(Run(index, start, target, rows * cols))
             size += length
         ends.append(size)
 
     tiles = tuple(
-        Tile(run, cols, shape)
+        Tile(run, cols, shape, sums_rows(*shape))
         for (cols, shape), alike in runs.items()
         for run in coalesce(alike, run_limit)
     )

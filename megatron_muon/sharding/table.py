@@ -19,9 +19,8 @@ class Row(NamedTuple):
 def muon_row(kind: str, matrix: Matrix, tp_size: int, settings: MuonSettings) -> Row:
     blocks = blocks_of(matrix, tp_size, settings.tp_mode == "blockwise")
     shapes = Counter((block.rows, block.cols) for block in blocks)
-    sizes = (
-        settings.extra_scale_factor * update_rms(*shape, settings.scale_mode) for shape in shapes
-    )
+    stored = [(n, m) if matrix.transposed else (m, n) for m, n in shapes]
+    sizes = (settings.extra_scale_factor * update_rms(m, n, settings.scale_mode) for m, n in stored)
     return Row(
         kind,
         "Muon",

@@ -1,0 +1,1 @@
+"""`torch.optim` front ends, for plain tensors and DTensors. They never import Megatron."""

@@ -1,0 +1,150 @@
+"""`ObliqueSGD` and `ObliqueAdam`: they keep a weight's columns or rows at unit length."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from megatron_muon.optim import placement
+from megatron_muon.optim.base import EagerOptimizer, require, zeros_like
+from megatron_muon.optim.placement import local, local_grad
+from megatron_muon.rules.directions import adam_direction, sgd_direction
+from megatron_muon.sharding.blocks import Matrix
+from megatron_muon.sharding.fusion import Fusion
+from megatron_muon.sharding.oblique import ObliqueEngine, ObliqueFragment
+
+
+class _Oblique(EagerOptimizer):
+    def __init__(self, params: ParamsT, **defaults: Any) -> None:
+        super().__init__(params, defaults)
+        self._follow_parameters()
+
+    def _new_state(self, param: Tensor) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def _direction(self, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> Tensor:
+        raise NotImplementedError
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        values = self.defaults | param_group
+        for name in ("lr", "weight_decay", "eps"):
+            require(name, values[name])
+        for beta in values.get("betas") or [values["momentum"]]:
+            require("betas" if "betas" in values else "momentum", beta, below=1)
+        if values["dim"] not in (0, 1):
+            raise ValueError(f"dim must be 0 (columns) or 1 (rows), not {values['dim']!r}.")
+        super().add_param_group(param_group)
+        for param in self.param_groups[-1]["params"]:
+            if param.ndim != 2:
+                self.param_groups.pop()
+                raise ValueError(
+                    f"Oblique optimizers take 2-D weights, not shape {tuple(param.shape)}."
+                )
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._prepare()  # The saved groups bring their own `dim`.
+
+    def _prepare(self) -> None:
+        members = defaultdict(list)
+        for number, group in enumerate(self.param_groups):
+            for param in group["params"]:
+                if param.ndim != 2:
+                    raise ValueError(f"A weight {placement.FLAT_WRAPPER}")
+                if param.requires_grad:
+                    self.state[param] = self.state[param] or self._new_state(param)
+                matrix = Matrix(Fusion((param.shape[0],)), param.shape[1])
+                weight, axes = placement.locate("An oblique weight", param, matrix)
+                members[number, param.device, axes].append((param, weight))
+        self._engines = [
+            (
+                ObliqueEngine(
+                    [w for _, w in pairs], self.param_groups[number]["dim"], device, *axes
+                ),
+                number,
+                [param for param, _ in pairs],
+            )
+            for (number, device, axes), pairs in members.items()
+        ]
+
+    def _update(self) -> None:
+        for engine, number, params in self._engines:
+            with placement.flat_views(params) as weights:
+                pairs = zip(params, weights, strict=True)
+                engine.step([self._fragment(self.param_groups[number], *pair) for pair in pairs])
+
+    def _fragment(
+        self, group: dict[str, Any], param: Tensor, weight: Tensor
+    ) -> ObliqueFragment | None:
+        if (grad := local_grad(param)) is None:
+            return None
+        self.state[param] = self.state[param] or self._new_state(param)
+        state = {key: local(value) for key, value in self.state[param].items()}
+        grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
+        direction = self._direction(grad, state, group).contiguous().view(-1)
+        return ObliqueFragment(
+            weight, direction, float(group["lr"]), group["weight_decay"], group["eps"]
+        )
+
+
+class ObliqueSGD(_Oblique):
+    """SGD with momentum that keeps columns (`dim=0`) or rows (`dim=1`) at unit length."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        weight_decay: float = 0.0,
+        dim: int = 0,
+        eps: float = 1e-8,
+        momentum: float = 0.9,
+    ) -> None:
+        super().__init__(
+            params, lr=lr, weight_decay=weight_decay, dim=dim, eps=eps, momentum=momentum
+        )
+
+    def _new_state(self, param: Tensor) -> dict[str, Tensor]:
+        return {"momentum_buffer": zeros_like(param)}
+
+    def _direction(self, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> Tensor:
+        return sgd_direction(grad, state["momentum_buffer"], group["momentum"])
+
+
+class ObliqueAdam(_Oblique):
+    """Adam that keeps columns (`dim=0`) or rows (`dim=1`) at unit length."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        weight_decay: float = 0.0,
+        dim: int = 0,
+        eps: float = 1e-8,
+        betas: tuple[float, float] = (0.9, 0.99),
+        correct_bias: bool = True,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            weight_decay=weight_decay,
+            dim=dim,
+            eps=eps,
+            betas=betas,
+            correct_bias=correct_bias,
+        )
+
+    def _new_state(self, param: Tensor) -> dict[str, Tensor]:
+        return {
+            "step": torch.tensor(0.0),
+            "exp_avg": zeros_like(param),
+            "exp_avg_sq": zeros_like(param),
+        }
+
+    def _direction(self, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> Tensor:
+        step = state["step"].add_(1).item()  # On the CPU, so this waits for no device.
+        moments = state["exp_avg"], state["exp_avg_sq"]
+        corrected = step if group["correct_bias"] else math.inf
+        return adam_direction(grad, *moments, group["betas"], group["eps"], corrected)
