@@ -55,8 +55,10 @@ class Job:
 
     def wait_for(self, condition, seconds=240):
         def check():
-            # Slurm holds a requeued job back for a while.
+            # Slurm holds a requeued job back for a while. It needs only the clock to move on: a
+            # start in the second of the requeue fails, with "Job credential revoked".
             if self.field("Reason") == "BeginTime":
+                time.sleep(2)
                 subprocess.run(["scontrol", "update", f"JobId={self.id}", "StartTime=now"])
             return condition()
 
