@@ -21,15 +21,35 @@ from tests.harness.ranks import ROOT
 VAE, T5, DINO = "stabilityai/sd-vae-ft-mse", "google/flan-t5-small", "facebook/dinov2-small"
 
 
-@pytest.fixture(scope="module")
-def photographs(tmp_path_factory):
+def require(*names):
     from huggingface_hub import hf_hub_download
 
-    try:
-        for name in (VAE, T5, DINO):
+    for name in names:
+        try:
             hf_hub_download(name, "config.json", etag_timeout=10)
-    except Exception as error:
-        pytest.skip(f"the Hugging Face hub cannot be reached: {error}")
+        except Exception as error:
+            pytest.skip(f"{name} cannot be fetched from the Hugging Face hub: {error}")
+
+
+@pytest.fixture(params=["trained", "random"])
+def vae(request, tmp_path):
+    """By hub name; and from a folder, with that model's latent shape but random weights."""
+    if request.param == "trained":
+        require(VAE)
+        return VAE
+    from diffusers import AutoencoderKL
+
+    torch.manual_seed(0)
+    AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 4,
+        up_block_types=["UpDecoderBlock2D"] * 4,
+        block_out_channels=[32] * 4,
+    ).save_pretrained(tmp_path / "vae")
+    return str(tmp_path / "vae")
+
+
+@pytest.fixture(scope="module")
+def photographs(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("photographs"), np.random.default_rng(0)
     for number in range(12):
         top, left = rng.integers(0, 200), rng.integers(0, 400)
@@ -43,19 +63,24 @@ def command(*words):
     main(list(map(str, words)))
 
 
-def test_prepare_train_resume_sample_evaluate(ranks, photographs, tmp_path, capsys):
-    encoders = f"--vae {VAE} --text-encoder {T5} --image-size 32 --text-length 8".split()
+def test_prepare_train_resume_sample_evaluate(ranks, vae, photographs, tmp_path, capsys):
+    require(T5, DINO)
+    encoders = f"--vae {vae} --text-encoder {T5} --image-size 32 --text-length 8".split()
     command("prepare", photographs, tmp_path / "data", *encoders)
     command("prepare", photographs, tmp_path / "ids", *encoders, "--token-ids")
     latents, text = Store(tmp_path / "data")[1]
     assert (latents.shape, text.shape) == ((4, 4, 4), (8, 512))
-    decoded = ImageCodec(VAE, torch.device("cpu")).decode(latents[None])[0]
-    assert (decoded - read_image(photographs / "01.png", 32)).abs().mean() < 0.2
+    codec = ImageCodec(vae, torch.device("cpu"))
+    own, other = (read_image(photographs / name, 32)[None] for name in ("01.png", "00.png"))
+    direct = codec._vae(own).sample
+    assert (codec.decode(latents[None].float()) - direct).norm() < 0.05 * direct.norm()
+    assert (direct - codec._vae(other).sample).norm() > 0.2 * direct.norm()
 
     recipe = ROOT / "recipes/dit/1.3b.toml"
     words = (
-        f"text_encoder={T5} image_size=32 text_length=8 validation_images=2 hidden=40 layers=2 "
-        "steps=4 batch=2 micro_batch=1 lr=1e-2 bf16=false save_interval=2 --num-workers 0"
+        f"vae={vae} text_encoder={T5} image_size=32 text_length=8 validation_images=2 "
+        "hidden=40 layers=2 steps=4 batch=2 micro_batch=1 lr=1e-2 bf16=false save_interval=2 "
+        "--num-workers 0"
     )
     parts = [
         train_dit(ranks(2), recipe, tmp_path / "data", tmp_path / "run", words, "--exit-interval 2")
@@ -81,6 +106,7 @@ def test_prepare_train_resume_sample_evaluate(ranks, photographs, tmp_path, caps
 
 
 def test_fd_dino_grows_as_images_are_degraded(photographs, tmp_path):
+    require(DINO)
     model = evaluate.load_dino(DINO)
     features = [torch.cat(list(evaluate.features(model, photographs)))]
     for radius in (1, 3, 9):
