@@ -30,6 +30,7 @@ _ARGUMENTS = {
     "moe_grouped_gemm": False,
     "moe_permute_fusion": False,
     "tp_comm_overlap": False,
+    "async_ckpt_use_cpu_shm": True,
 }
 
 # Arguments that change the numbers on a GPU, and would do nothing here.
