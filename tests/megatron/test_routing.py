@@ -18,9 +18,8 @@ def test_one_table_lists_every_kind_of_weight_from_every_stage(train):
     flags = "--untie-embeddings-and-output-weights --muon-extra-scale-factor 0.2"
     log = train(4, tp(2), pp(2), SHARDED, flags).log
     assert log.count("megatron-muon: routing") == 1
-    rows = {
-        line.split()[0]: re.split(r"\s{2,}", line)[1:] for line in log.splitlines() if line.strip()
-    }
+    lines = (re.split(r"\s{2,}", line) for line in log.splitlines())
+    rows = {name: cells for name, *cells in lines if cells}
     assert rows["decoder.layers.*.self_attention.linear_qkv.weight"] == [
         "Muon",
         "12 of 10x44",
