@@ -29,7 +29,7 @@ from megatron_muon.megatron.verify import Verifier
 from megatron_muon.rules.norms import update_rms
 from megatron_muon.settings import MuonSettings, flag
 from megatron_muon.sharding.blocks import Matrix, blocks_of
-from megatron_muon.sharding.table import Row, format_table, muon_row
+from megatron_muon.sharding.table import Row, format_table, muon_row, scalar_row
 
 
 class _Survey(NamedTuple):
@@ -152,7 +152,7 @@ def _row(route: Route, settings: MuonSettings) -> Row:
             f"oblique {settings.oblique_optimizer}",
             f"unit {('columns', 'rows')[settings.oblique_dim]}",
         )
-    return Row(route.kind, "Lion" if settings.scalar_optimizer == "lion" else "AdamW")
+    return scalar_row(route.kind, settings)
 
 
 def _resized_kinds(routes: Sequence[Route], settings: MuonSettings) -> set[str]:

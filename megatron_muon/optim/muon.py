@@ -19,7 +19,7 @@ from megatron_muon.settings import MuonSettings
 from megatron_muon.sharding.blocks import Weight
 from megatron_muon.sharding.engine import Engine
 from megatron_muon.sharding.passes import Fragment, Rates
-from megatron_muon.sharding.table import Row, format_table, muon_row
+from megatron_muon.sharding.table import format_table, muon_row, scalar_row
 from megatron_muon.sharding.verification import Prediction
 
 FORMAT_VERSION = 1
@@ -102,8 +102,7 @@ class MuonWithAuxAdam(EagerOptimizer):
             muon_row(_kind(weight.name), weight.matrix, _size(axes.tp), self.settings)
             for weight, axes in self._located
         ]
-        scalar = "Lion" if self.settings.scalar_optimizer == "lion" else "AdamW"
-        rows += [Row(_kind(name), scalar) for name in self._scalar_names]
+        rows += [scalar_row(_kind(name), self.settings) for name in self._scalar_names]
         return format_table(rows, self.settings)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

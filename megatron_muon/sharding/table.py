@@ -16,6 +16,10 @@ class Row(NamedTuple):
     rms: str = "-"
 
 
+def scalar_row(kind: str, settings: MuonSettings) -> Row:
+    return Row(kind, "Lion" if settings.scalar_optimizer == "lion" else "AdamW")
+
+
 def muon_row(kind: str, matrix: Matrix, tp_size: int, settings: MuonSettings) -> Row:
     blocks = blocks_of(matrix, tp_size, settings.tp_mode == "blockwise")
     shapes = Counter((block.rows, block.cols) for block in blocks)
