@@ -45,6 +45,7 @@ class MuonSettings:
     split_qkv_per_head: bool = _stock(False, "--muon-split-qkv-per-head")
     split_mla_qkv: bool = _stock(False, "--muon-split-mla-qkv")
     scalar_optimizer: str = _stock("adam", "--muon-scalar-optimizer", ("adam", "lion"))
+    use_syrk: bool = _stock(False, "--muon-use-syrk")
 
     refresh_period: int = _ours(
         1,
@@ -96,6 +97,12 @@ class MuonSettings:
         "--muon-momentum-dtype",
         "Type in which Muon's momentum is kept.",
         choices=("fp32", "bf16"),
+    )
+    kernels: str = _ours(
+        "triton",
+        "--muon-kernels",
+        "What runs the element-wise passes on a GPU.",
+        choices=("triton", "torch"),
     )
     verify_steps: int = _ours(
         0,
@@ -160,7 +167,12 @@ class MuonSettings:
         for name, default in (("oblique_optimizer", "adam"), ("oblique_dim", 1)):
             if getattr(self, name) != default and not self.oblique_params:
                 raise ValueError(f"{flag(name)} needs --oblique-params.")
-        self._check_split()
+        self._check_contradictions()
+
+    @property
+    def uses_symmetric_kernel(self) -> bool:
+        """As in stock Megatron, only at `medium`: tensor cores have no IEEE fp32 product."""
+        return self.use_syrk and self.fp32_matmul_prec == "medium"
 
     def _require(self, name: str, valid: bool, expected: str) -> None:
         if not valid:
@@ -168,13 +180,14 @@ class MuonSettings:
                 f"{flag(name)} ({name}) must be {expected}, not {getattr(self, name)!r}."
             )
 
-    def _check_split(self) -> None:
+    def _check_contradictions(self) -> None:
         whole_qkv, split = flag("split_qkv"), f"{flag('split')} {self.split}"
         for name, other, contradicted in (
             ("split_qkv_per_head", whole_qkv, not self.split_qkv),
             ("split_qkv_per_head", split, self.split != "head"),
             ("split_mla_qkv", whole_qkv, not self.split_qkv),
             ("split_mla_qkv", split, self.split == "none"),
+            ("use_syrk", f"{flag('kernels')} torch", self.kernels == "torch"),
         ):
             if getattr(self, name) and contradicted:
                 raise ValueError(f"{flag(name)} contradicts {other}. Drop one of them.")

@@ -8,11 +8,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import megatron.core.optimizer as stock
+import torch
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.utils import get_model_config
 
 from megatron_muon.megatron.checkpoints import make_stamp
 from megatron_muon.megatron.inner import InnerOptimizer
+from megatron_muon.megatron.monitor import Monitor
 from megatron_muon.megatron.optimizers import (
     MuonChainedOptimizer,
     MuonDistributedOptimizer,
@@ -22,13 +24,14 @@ from megatron_muon.megatron.optimizers import (
 from megatron_muon.megatron.patching import substituted
 from megatron_muon.megatron.qk_clip import attach_qk_clip
 from megatron_muon.megatron.refusals import refuse_unsupported
-from megatron_muon.megatron.report import on_every_rank, say
 from megatron_muon.megatron.routing import Route, route_weights
 from megatron_muon.megatron.shapes import check_whole_shapes
 from megatron_muon.megatron.verify import Verifier
+from megatron_muon.ranks import on_every_rank, say
 from megatron_muon.rules.norms import update_rms
 from megatron_muon.settings import MuonSettings, flag
 from megatron_muon.sharding.blocks import Matrix, blocks_of
+from megatron_muon.sharding.self_check import choose_kernels, find_fault
 from megatron_muon.sharding.table import Row, format_table, muon_row, scalar_row
 
 
@@ -74,13 +77,16 @@ def build_optimizer(
 
     surveys = on_every_rank(world, survey)
     _report(surveys, settings)
+    settings = _with_checked_kernels(settings, routes, world)
+    kinds = (row.weight for each in surveys for row in each.rows if row.optimizer == "Muon")
+    monitor = Monitor(list(dict.fromkeys(kinds)), settings.refresh_period, world)
     scalar_matrices = set().union(*(each.scalar_matrices for each in surveys))
     stamp = make_stamp(settings.scalar_optimizer, scalar_matrices)
     by_param = {route.param: route for route in routes}
 
     def around_inner(wrapper: Callable[..., Any]) -> Callable[..., Any]:
         def construct(adam: Any, _adam_config: Any, *args: Any, **kwargs: Any) -> Any:
-            inner = adam and InnerOptimizer(adam, config, settings, by_param, stamp)
+            inner = adam and InnerOptimizer(adam, config, settings, by_param, stamp, monitor)
             return wrapper(inner, config, *args, **kwargs)
 
         return construct
@@ -97,7 +103,7 @@ def build_optimizer(
         DistributedOptimizer=around_inner(MuonDistributedOptimizer),
         Float16OptimizerWithFloat16Params=around_inner(MuonFloat16Optimizer),
         FP32Optimizer=around_inner(MuonFP32Optimizer),
-        ChainedOptimizer=partial(MuonChainedOptimizer, stamp=stamp),
+        ChainedOptimizer=partial(MuonChainedOptimizer, stamp=stamp, monitor=monitor),
         # µP's overrides ask this which weights are Muon's.
         is_managed_by_layer_wise_optimizer=lambda param: by_param[param].matrix is not None,
     ):
@@ -141,6 +147,17 @@ def _check_setup(settings: MuonSettings, config: Any, model_chunks: Sequence[Any
                 "use_distributed_optimizer differs between the DistributedDataParallelConfig and "
                 "the OptimizerConfig (dist_muon implies it). Set it alike in both."
             )
+
+
+def _with_checked_kernels(
+    settings: MuonSettings, routes: Sequence[Route], world: Any
+) -> MuonSettings:
+    device = torch.empty(0, device=torch.cuda.current_device()).device
+    matrices = [route.matrix for route in routes if route.matrix]
+    faults = on_every_rank(world, partial(find_fault, settings, device, matrices, [torch.float32]))
+    settings, verdict = choose_kernels(settings, device, faults)
+    say(verdict)
+    return settings
 
 
 def _row(route: Route, settings: MuonSettings) -> Row:

@@ -15,7 +15,7 @@ from megatron_muon.folders import make_writable
 from megatron_muon.megatron import checkpoints, flags
 from megatron_muon.megatron.patching import Original, when_imported, wrap
 from megatron_muon.megatron.refusals import refuse_unsupported
-from megatron_muon.megatron.report import say
+from megatron_muon.ranks import say
 from megatron_muon.settings import MuonSettings
 
 
@@ -101,6 +101,14 @@ def _follow_schedule(original: Original, scheduler: Any, *args: Any, **kwargs: A
 def _compile_if_needed(original: Original) -> None:
     if (Path(inspect.getfile(original)).parent / "Makefile").exists():
         original()
+
+
+def _add_callbacks(original: Original, manager: Any, *args: Any, **kwargs: Any) -> None:
+    from megatron_muon.megatron import monitor
+
+    original(manager, *args, **kwargs)
+    manager.register("on_train_step_start", monitor.before_step)
+    manager.register("on_log", monitor.log)
 
 
 def _add_flags(original: Original, parser: Any) -> Any:
@@ -190,6 +198,8 @@ _NEEDS = {
         # Our flags are read, and bad input is refused, before any process group exists.
         _Need("arguments", "validate_args", ("args",), _read_flags),
         _Need("yaml_arguments", "validate_yaml", ("args",), _read_flags),
+        # Muon's time and update size join the log of a script that has no callback for them.
+        _Need("callbacks", "CallbackManager.__init__", (), _add_callbacks),
         # A torch_dist checkpoint that does not fit is refused before any tensor is read.
         _Need(
             "checkpointing",

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from megatron_muon.megatron.checkpoints import STAMP_KEY
 from megatron_muon.megatron.cycle import MomentumCycle
+from megatron_muon.megatron.monitor import Monitor
 from megatron_muon.megatron.routing import Route
-from megatron_muon.rules.directions import adam_direction, lion_direction, sgd_direction
+from megatron_muon.rules.directions import adam_direction, lion_step, sgd_direction
+from megatron_muon.rules.precision import Precision
 from megatron_muon.settings import MuonSettings
 from megatron_muon.sharding.blocks import Weight
 from megatron_muon.sharding.engine import Engine
@@ -48,10 +50,11 @@ class InnerOptimizer(torch.optim.Optimizer):
         settings: MuonSettings,
         routes: Mapping[nn.Parameter, Route],
         stamp: str,
+        monitor: Monitor,
     ) -> None:
         oblique = f"oblique-{settings.oblique_optimizer}"
 
-        def kind_of(route: Route) -> str:
+        def optimizer_of(route: Route) -> str:
             return (
                 "muon" if route.matrix else oblique if route.oblique else settings.scalar_optimizer
             )
@@ -59,7 +62,9 @@ class InnerOptimizer(torch.optim.Optimizer):
         groups = [
             {
                 **group,
-                "params": [param for param in group["params"] if kind_of(routes[param]) == kind],
+                "params": [
+                    param for param in group["params"] if optimizer_of(routes[param]) == kind
+                ],
                 "optimizer": kind,
                 "step": 0,
                 STAMP_KEY: stamp,
@@ -88,6 +93,7 @@ class InnerOptimizer(torch.optim.Optimizer):
         self._adam = adam
         adam.param_groups = []
         self._config = config
+        self._monitor = monitor
 
     @property
     def t(self) -> int:
@@ -97,7 +103,6 @@ class InnerOptimizer(torch.optim.Optimizer):
     def bind(self, locate: Callable[[nn.Parameter], Holding]) -> None:
         """Create the state and the engines, once the wrapper has made its masters."""
         self.holdings = {route: locate(route.param) for route in self.group_index}
-        half = self.settings.momentum_dtype == "bf16"
         by_engine: dict[tuple[bool, str], list[Route]] = defaultdict(list)
         for route, holding in self.holdings.items():
             if route.matrix or route.oblique:
@@ -105,7 +110,9 @@ class InnerOptimizer(torch.optim.Optimizer):
                 tied = route.name if getattr(route.param, "shared_embedding", False) else ""
                 by_engine[bool(route.oblique), tied].append(route)
             if (master := holding.master) is not None:
-                dtype = torch.bfloat16 if route.matrix and half else torch.float32
+                dtype = (
+                    Precision.of(self.settings, master.device).momentum if route.matrix else None
+                )
                 self.state[master]["exp_avg"] = torch.zeros_like(master, dtype=dtype)
                 if self._group(route)["optimizer"].endswith("adam"):
                     self.state[master]["exp_avg_sq"] = torch.zeros_like(master)
@@ -148,7 +155,8 @@ class InnerOptimizer(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for engine, routes in self._engines:
             if isinstance(engine, Engine):
-                engine.step([self._fragment(route) for route in routes], self.t)
+                fragments = [self._fragment(route) for route in routes]
+                self._monitor.step(engine, fragments, self.t, routes)
             else:
                 engine.step([self._oblique_fragment(route) for route in routes])
         scalar = self.settings.scalar_optimizer
@@ -201,9 +209,8 @@ class InnerOptimizer(torch.optim.Optimizer):
         for group in groups:
             for master in group["params"]:
                 if master.grad is not None:
-                    direction = lion_direction(master.grad, self.state[master]["exp_avg"], betas)
-                    master.mul_(1 - group["lr"] * group["weight_decay"])
-                    master.add_(direction, alpha=-group["lr"])
+                    mean = self.state[master]["exp_avg"]
+                    lion_step(master, master.grad, mean, betas, group["lr"], group["weight_decay"])
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

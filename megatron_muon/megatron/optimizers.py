@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from megatron_muon.megatron.checkpoints import check_stamp, saved_stamp
 from megatron_muon.megatron.cycle import MomentumCycle
 from megatron_muon.megatron.inner import Holding, InnerOptimizer
+from megatron_muon.megatron.monitor import Monitor
 from megatron_muon.megatron.verify import Verifier
 
 _MASTERS = "fp32_from_fp16_params"
@@ -138,9 +139,10 @@ class MuonFP32Optimizer(FP32Optimizer):
 class MuonChainedOptimizer(ChainedOptimizer):
     """The dense and the expert optimizer, stepped together."""
 
-    def __init__(self, chained_optimizers: list[Any], stamp: str) -> None:
+    def __init__(self, chained_optimizers: list[Any], stamp: str, monitor: Monitor) -> None:
         super().__init__(chained_optimizers)
         self.muon_stamp = stamp
+        self.muon_monitor = monitor
         self.verifier: Verifier | None = None
 
     def load_state_dict(self, state_dict: Any) -> None:

@@ -49,12 +49,6 @@ _REFUSALS = (
     _Refusal("muon_ns_batch_size", 1, "--muon-ns-batch-size", _OWN_SCHEDULE),
     _Refusal("muon_concurrent_groups", True, "--muon-no-concurrent-groups", _OWN_SCHEDULE),
     _Refusal(
-        "muon_use_syrk",
-        False,
-        "--muon-use-syrk",
-        "megatron-muon has no Triton kernel for symmetric products",
-    ),
-    _Refusal(
         "decoupled_weight_decay",
         True,
         "decoupled_weight_decay=False",

@@ -16,6 +16,7 @@ from megatron_muon.megatron.fused import find_fusion
 from megatron_muon.settings import MuonSettings, flag
 from megatron_muon.sharding.blocks import Matrix, blocks_of
 from megatron_muon.sharding.fusion import Fusion
+from megatron_muon.sharding.table import kind_of
 
 # Layers and parameters that have two dimensions without being a hidden matrix.
 _TABLE_CLASS = re.compile(r"Embedding|PosEmb|Norm$")
@@ -43,8 +44,7 @@ class Route:
 
     @property
     def kind(self) -> str:
-        """The name without layer and expert numbers."""
-        return re.sub(r"(?<=\.)\d+(?=\.)|(?<=weight)\d+$|(?<=bias)\d+$", "*", self.name)
+        return kind_of(self.name)
 
     @property
     def tp_size(self) -> int:

@@ -11,8 +11,8 @@ from megatron.core.fp8_utils import is_float8tensor, is_grouped_tensor_with_quan
 from torch import Tensor
 
 from megatron_muon.megatron.inner import Holding, InnerOptimizer
-from megatron_muon.megatron.report import on_every_rank, say
 from megatron_muon.megatron.routing import Route
+from megatron_muon.ranks import on_every_rank, say
 from megatron_muon.settings import MuonSettings
 from megatron_muon.sharding.blocks import Matrix
 from megatron_muon.sharding.passes import Fragment

@@ -1,6 +1,5 @@
 """`MuonWithAuxAdam`: Muon for hidden matrices and AdamW for the rest, in one optimizer."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -10,16 +9,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from megatron_muon import kernels
 from megatron_muon.optim import placement
 from megatron_muon.optim.base import EagerOptimizer, require, zeros_like
 from megatron_muon.optim.placement import Axes, local, local_grad
 from megatron_muon.optim.routing import route_weights
-from megatron_muon.rules.directions import lion_direction
+from megatron_muon.ranks import say, values_across
+from megatron_muon.rules.directions import lion_step
+from megatron_muon.rules.precision import Precision
 from megatron_muon.settings import MuonSettings
 from megatron_muon.sharding.blocks import Weight
 from megatron_muon.sharding.engine import Engine
 from megatron_muon.sharding.passes import Fragment, Rates
-from megatron_muon.sharding.table import format_table, muon_row, scalar_row
+from megatron_muon.sharding.self_check import choose_kernels, find_fault
+from megatron_muon.sharding.table import format_table, kind_of, muon_row, scalar_row
 from megatron_muon.sharding.verification import Prediction
 
 FORMAT_VERSION = 1
@@ -78,6 +81,7 @@ class MuonWithAuxAdam(EagerOptimizer):
         for beta in betas:
             require("betas", beta, below=1)
 
+        self._replicas = placement.replica_groups(model)
         routes = route_weights(model, params, self.settings)
         self._routes = [route for route in routes.values() if route.matrix]
         self._scalar_names = [route.name for route in routes.values() if not route.matrix]
@@ -99,10 +103,10 @@ class MuonWithAuxAdam(EagerOptimizer):
     def table(self) -> str:
         """Return each kind of weight with its optimizer, its blocks and its update's size."""
         rows = [
-            muon_row(_kind(weight.name), weight.matrix, _size(axes.tp), self.settings)
+            muon_row(kind_of(weight.name), weight.matrix, _size(axes.tp), self.settings)
             for weight, axes in self._located
         ]
-        rows += [scalar_row(_kind(name), self.settings) for name in self._scalar_names]
+        rows += [scalar_row(kind_of(name), self.settings) for name in self._scalar_names]
         return format_table(rows, self.settings)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -120,8 +124,8 @@ class MuonWithAuxAdam(EagerOptimizer):
 
     def _prepare(self) -> None:
         matrices, others = (group["params"] for group in self.param_groups)
-        dtype = torch.bfloat16 if self.settings.momentum_dtype == "bf16" else torch.float32
         for param in matrices:
+            dtype = Precision.of(self.settings, param.device).momentum
             self.state[param] = self.state[param] or {"momentum_buffer": zeros_like(param, dtype)}
         keys = ["exp_avg"] + ["exp_avg_sq"] * (self.settings.scalar_optimizer == "adam")
         for param in others:
@@ -139,10 +143,33 @@ class MuonWithAuxAdam(EagerOptimizer):
         members: dict[tuple[torch.device, Axes], list[int]] = defaultdict(list)
         for index, (_, axes) in enumerate(self._located):
             members[matrices[index].device, axes].append(index)
+        settings = self._with_checked_kernels(matrices)
         self._engines = [
-            (Engine([self._located[i][0] for i in indices], self.settings, device, *axes), indices)
+            (Engine([self._located[i][0] for i in indices], settings, device, *axes), indices)
             for (device, axes), indices in members.items()
         ]
+
+    def _with_checked_kernels(self, params: list[Tensor]) -> MuonSettings:
+        """Make one choice for all ranks that hold a share or a copy of these weights."""
+        devices = [
+            each for each in dict.fromkeys(p.device for p in params) if kernels.can_run(each)
+        ]
+        if not devices or self.settings.kernels == "torch":
+            return self.settings
+        matrices, dtypes = [weight.matrix for weight, _ in self._located], {p.dtype for p in params}
+        faults = (find_fault(self.settings, device, matrices, dtypes) for device in devices)
+        fault = next(filter(None, faults), None)
+        groups = self._replicas + placement.mesh_groups(params)
+        if fault and not groups and dist.is_initialized() and dist.get_world_size() > 1:
+            raise ValueError(
+                f"On this rank {fault}, and the optimizer does not know which other ranks to tell. "
+                "Pass kernels='torch' on all of them, or build it on the DDP-wrapped model."
+            )
+        shared = sorted(filter(None, values_across(groups, fault)))
+        settings, verdict = choose_kernels(self.settings, devices[0], shared)
+        if shared:
+            say(verdict)
+        return settings
 
     def _update(self) -> None:
         muon, rest = self.param_groups
@@ -169,8 +196,7 @@ class MuonWithAuxAdam(EagerOptimizer):
         wholes = {index: self._whole(index, params[index]) for index in predictions}
         for index, prediction in predictions.items():
             text = prediction.check(name := self._routes[index].name, wholes[index])
-            if not dist.is_initialized() or dist.get_rank() == 0:
-                print(f"megatron-muon: verified update {group['step']} of {name}: {text}")
+            say(f"verified update {group['step']} of {name}: {text}")
 
     def _momentum(self, param: Tensor) -> Tensor:
         return local(self.state[param]["momentum_buffer"])
@@ -181,7 +207,7 @@ class MuonWithAuxAdam(EagerOptimizer):
         self._verify_steps -= 1
         active = (index for index, param in enumerate(params) if param.grad is not None)
         predictions = {}
-        for index in {_kind(self._routes[index].name): index for index in active}.values():
+        for index in {kind_of(self._routes[index].name): index for index in active}.values():
             param, (weight, axes) = params[index], self._located[index]
             tensors = (param, param.grad, self.state[param]["momentum_buffer"])
             values, grad, momentum = (self._whole(index, tensor) for tensor in tensors)
@@ -205,8 +231,7 @@ class MuonWithAuxAdam(EagerOptimizer):
         lr, (beta1, beta2) = group["lr"], group["betas"]
         if self.settings.scalar_optimizer == "lion":
             for weight, grad, mean in zip(weights, grads, state("exp_avg"), strict=True):
-                weight.mul_(1 - lr * group["weight_decay"])
-                weight.add_(lion_direction(grad, mean, (beta1, beta2)), alpha=-lr)
+                lion_step(weight, grad, mean, (beta1, beta2), lr, group["weight_decay"])
             return
         options = {"beta1": beta1, "beta2": beta2, "lr": lr, "amsgrad": False, "maximize": False}
         adamw(
@@ -220,10 +245,6 @@ class MuonWithAuxAdam(EagerOptimizer):
             eps=group["eps"],
             **options,
         )
-
-
-def _kind(name: str) -> str:
-    return re.sub(r"\b\d+(?=\.)", "*", name)
 
 
 def _size(group: dist.ProcessGroup | None) -> int:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 
 from megatron_muon.sharding.blocks import Matrix, Weight
 
@@ -31,6 +32,18 @@ class _Cut(NamedTuple):
 def refuse_flat(name: str, param: Tensor) -> None:
     if any(hasattr(param, mark) for mark in ("ds_id", "_is_flat_param", "_fsdp_flattened")):
         raise ValueError(f"{name} {FLAT_WRAPPER}")
+
+
+def replica_groups(model: nn.Module) -> list[dist.ProcessGroup]:
+    """List the groups over which DDP keeps copies of the model, or of its parts."""
+    wrappers = (each for each in model.modules() if isinstance(each, DistributedDataParallel))
+    return list(dict.fromkeys(wrapper.process_group for wrapper in wrappers))
+
+
+def mesh_groups(params: Iterable[Tensor]) -> list[dist.ProcessGroup]:
+    """List the groups that cut or copy some DTensor."""
+    meshes = dict.fromkeys(param.device_mesh for param in params if isinstance(param, DTensor))
+    return list(dict.fromkeys(group for mesh in meshes for group in mesh.get_all_groups()))
 
 
 def column_groups(params: Iterable[Tensor]) -> list[dist.ProcessGroup]:

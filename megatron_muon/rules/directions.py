@@ -1,4 +1,4 @@
-"""The element-wise rules: each advances its state in place and returns the direction d."""
+"""The element-wise rules: each advances its state in place."""
 
 import math
 
@@ -19,7 +19,13 @@ def adam_direction(
     return (mean / root).div_(1 - betas[0] ** step)
 
 
-def lion_direction(grad: Tensor, mean: Tensor, betas: tuple[float, float]) -> Tensor:
-    direction = mean.lerp(grad, 1 - betas[0]).sign_()
+def lion_step(
+    weight: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    betas: tuple[float, float],
+    lr: float,
+    weight_decay: float,
+) -> None:
+    weight.mul_(1 - lr * weight_decay).add_(mean.lerp(grad, 1 - betas[0]).sign_(), alpha=-lr)
     mean.lerp_(grad, 1 - betas[1])
-    return direction

@@ -103,11 +103,6 @@ def _normalized(blocks: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.mul(blocks, inverse[:, None, None], out=torch.empty_like(blocks, dtype=dtype))
 
 
-def fastest_safe_dtype(device: torch.device) -> torch.dtype:
-    """Choose fp16 on GPUs (the Gram form diverges in bf16) and fp32 on CPUs."""
-    return torch.float16 if device.type == "cuda" else torch.float32
-
-
 def flops(m: int, n: int, steps: int) -> int:
     """Count the operations of `orthogonalize` on one block, at one triangle a symmetric product."""
     short, long = sorted((m, n))
@@ -119,15 +114,21 @@ def flops(m: int, n: int, steps: int) -> int:
 
 @contextmanager
 def _exact_products(device: torch.device) -> Iterator[None]:
-    """Keep the caller's autocast and TF32 choices away from these products, then restore them."""
+    """Keep the caller's autocast, TF32 and fp16 sums away from these products."""
     backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    chosen = backend.matmul.fp32_precision
-    reduced = chosen not in ("none", "ieee")
-    if reduced:
-        backend.matmul.fp32_precision = "ieee"
+    needed: dict[str, Any] = {"fp32_precision": "ieee"}
+    if device.type == "cuda":
+        needed |= {
+            "allow_fp16_accumulation": False,
+            "allow_fp16_reduced_precision_reduction": False,
+        }
+    chosen = {name: getattr(backend.matmul, name) for name in needed}
+    changed = [name for name in needed if chosen[name] not in (needed[name], "none")]
+    for name in changed:
+        setattr(backend.matmul, name, needed[name])
     try:
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
-        if reduced:
-            backend.matmul.fp32_precision = chosen
+        for name in changed:
+            setattr(backend.matmul, name, chosen[name])

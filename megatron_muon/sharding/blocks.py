@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from megatron_muon.sharding.fusion import Fusion
@@ -78,6 +78,12 @@ class Block:
     parts: dict[int, Part]
     # True if each part is a whole copy of the block.
     replicated: bool = False
+    transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Return the m and n of the update's scale: outputs, then inputs."""
+        return (self.cols, self.rows) if self.transposed else (self.rows, self.cols)
 
     @property
     def size(self) -> int:
@@ -102,20 +108,20 @@ def blocks_of(matrix: Matrix, tp_size: int = 1, blockwise: bool = False) -> tupl
             row += rows
             held.append((start, row))
 
-    blocks = []
+    blocks, block = [], partial(Block, transposed=matrix.transposed)
     for by_rank in ranges.values():
         parts = {
             rank: Part(tuple(held), sum(stop - start for start, stop in held), cols)
             for rank, held in by_rank.items()
         }
         if matrix.tp_dim is None:
-            blocks.append(Block(parts[0].rows, cols, parts, replicated=tp_size > 1))
+            blocks.append(block(parts[0].rows, cols, parts, replicated=tp_size > 1))
         elif blockwise:
-            blocks += [Block(part.rows, cols, {rank: part}) for rank, part in parts.items()]
+            blocks += [block(part.rows, cols, {rank: part}) for rank, part in parts.items()]
         elif matrix.tp_dim == 0:
-            blocks.append(Block(sum(part.rows for part in parts.values()), cols, parts))
+            blocks.append(block(sum(part.rows for part in parts.values()), cols, parts))
         else:
-            blocks.append(Block(parts[0].rows, matrix.cols, parts))
+            blocks.append(block(parts[0].rows, matrix.cols, parts))
     return tuple(blocks)
 
 

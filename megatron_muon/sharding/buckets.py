@@ -11,6 +11,7 @@ within `home`, and `assemble` copies them to the batch.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -43,6 +44,7 @@ class Batch(NamedTuple):
     blocks: int
     rows: int
     cols: int
+    block_shape: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,11 @@ class Bucket:
     batches: tuple[Batch, ...]
     disassemble: tuple[Run, ...]
     home_size: int
+
+    @cached_property
+    def returning(self) -> tuple[Run, ...]:
+        """The way back of `inbound`."""
+        return tuple(run.reversed() for run in self.inbound)
 
 
 def lay_out_bucket(
@@ -78,7 +85,7 @@ def lay_out_bucket(
 
     batches, assemble, disassemble = [], [], []
     owned = (one for one in local if tp_rank in one.tp_ranks)
-    for (rows, cols, _), members in groupby(owned, _batch_key):
+    for (rows, cols, shape, _), members in groupby(owned, _batch_key):
         offset = home_size = -(-home_size // _ALIGNMENT) * _ALIGNMENT
         for one in members:
             if not one.block.is_cut:
@@ -88,7 +95,7 @@ def lay_out_bucket(
                 if rank == tp_rank or not duplicated:
                     disassemble.append(run.reversed())
             home_size += rows * cols
-        batches.append(Batch(offset, (home_size - offset) // (rows * cols), rows, cols))
+        batches.append(Batch(offset, (home_size - offset) // (rows * cols), rows, cols, shape))
 
     # By peer: (weight, offset in the fragment or in home, elements).
     leaving: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
@@ -211,9 +218,9 @@ def _holders(weight: Weight, part: Part) -> range:
     return range(weight.holder(first), weight.holder(last) + 1)
 
 
-def _batch_key(one: Assignment) -> tuple[int, int, bool]:
+def _batch_key(one: Assignment) -> tuple[int, int, tuple[int, int], bool]:
     # Replicated blocks are batched apart: a product's rounding can depend on the batch size.
-    return one.block.rows, one.block.cols, one.block.replicated
+    return one.block.rows, one.block.cols, one.block.shape, one.block.replicated
 
 
 def _top(one: Assignment) -> tuple[int, int]:

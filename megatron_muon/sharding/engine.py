@@ -1,21 +1,26 @@
 """The engine: runs one rank's plan on its fragments and process groups."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_muon import kernels
+from megatron_muon.ranks import values_across
 from megatron_muon.rules.coefficients import coefficients
-from megatron_muon.rules.newton_schulz import fastest_safe_dtype, orthogonalize
+from megatron_muon.rules.newton_schulz import SymmetricProduct, orthogonalize, panel_product
 from megatron_muon.rules.norms import SCALES, inverse_norm
+from megatron_muon.rules.precision import Precision
 from megatron_muon.settings import MuonSettings
-from megatron_muon.sharding.blocks import Matrix, Weight
-from megatron_muon.sharding.buckets import AllGather, AllToAll, Bucket
+from megatron_muon.sharding.blocks import Weight
+from megatron_muon.sharding.buckets import AllGather, AllToAll, Batch, Bucket
 from megatron_muon.sharding.owners import Grid
-from megatron_muon.sharding.passes import Fragments, Passes, Rates
+from megatron_muon.sharding.passes import Fragments, Passes, UpdateNorm
 from megatron_muon.sharding.plan import make_plan
+from megatron_muon.sharding.runs import Run
 
 # Elements that an owner orthogonalizes at a time: enough to fill a GPU, or to stay in CPU cache.
 BUCKET_SIZES = {"cuda": 2**24, "cpu": 2**21}
@@ -51,84 +56,110 @@ class Engine:
         # One size for every bucket, so that the allocator hands back the same few buffers.
         self._home_size = max((bucket.home_size for bucket in self.plan.buckets), default=0)
 
-        exact = settings.fp32_matmul_prec == "high"
-        # Raw momentum underflows fp16, so it travels as bf16 even where NS runs in fp16.
-        self._wire_dtype = torch.float32 if exact else torch.bfloat16
-        self._ns_dtype = torch.float32 if exact else fastest_safe_dtype(device)
+        self._precision = Precision.of(settings, device)
         self._coefficients = coefficients(settings.coefficient_type, settings.num_ns_steps)
-        self.passes = Passes(settings.nesterov, lambda m, n: settings.row_scale * self._scale(m, n))
-        self._corrections = {
-            index: self._transposition(weight.matrix)
-            for index, weight in enumerate(weights)
-            if weight.matrix.transposed
-        }
+        self._product: SymmetricProduct = panel_product
+        self._passes: Callable[[Fragments], Passes] = partial(
+            Passes, nesterov=settings.nesterov, row_scale=self._row_scale
+        )
+        if settings.kernels == "triton" and kernels.can_run(device):
+            self._use_triton()
         self._connect()
 
-    @torch.no_grad()
-    def step(self, fragments: Fragments, t: int) -> None:
-        """Apply update number `t`, counted from 0, to the fragments' weights and momenta."""
-        fragments = list(fragments)
-        for index, factor in self._corrections.items():
-            if fragment := fragments[index]:
-                lr, weight_decay, momentum = fragment.rates
-                rates = Rates(lr * factor, weight_decay / factor, momentum)
-                fragments[index] = fragment._replace(rates=rates)
-        if t % self.settings.refresh_period == 0:
-            self._refresh(fragments)
-        else:
-            self._row_step(fragments)
+    def _use_triton(self) -> None:
+        from megatron_muon.kernels.symmetric import symmetric_product
+        from megatron_muon.sharding.triton_passes import Tables, fastest_passes
 
-    def _row_step(self, fragments: Fragments) -> None:
+        tables = Tables(self.device, self._row_scale)
+        self._passes = partial(fastest_passes, nesterov=self.settings.nesterov, tables=tables)
+        if self.settings.uses_symmetric_kernel:
+            self._product = symmetric_product
+
+    @torch.no_grad()
+    def step(self, fragments: Fragments, t: int, norms: list[UpdateNorm] | None = None) -> None:
+        """Apply update number `t`, counted from 0, to the fragments' weights and momenta.
+
+        If `norms` is given, a refresh step appends those of its update.
+        """
+        passes = self._passes(fragments)
+        if t % self.settings.refresh_period == 0:
+            self._refresh(passes, norms)
+        else:
+            self._row_step(passes)
+
+    def _row_step(self, passes: Passes) -> None:
+        """Step the whole rows while the sums of the others cross the first axis."""
         plan = self.plan.row_sums
         sums = torch.zeros(plan.size, dtype=torch.float32, device=self.device)
-        self.passes.sum_squares(plan.tiles, fragments, sums)
-        for group, partial in ((self.shard_group, plan.shard_sums), (self.tp_group, plan.tp_sums)):
-            if partial:
-                dist.all_reduce(sums[partial.start : partial.stop], group=group)
-        self.passes.apply_rows(plan.tiles, fragments, inverse_norm(sums))
+        passes.sum_squares(plan.cut_tiles, sums)
+        reductions = (
+            dist.all_reduce(sums[section.start : section.stop], group=group, async_op=True)
+            for group, section in (
+                (self.shard_group, plan.shard_sums),
+                (self.tp_group, plan.tp_sums),
+            )
+            if section
+        )
+        first = next(reductions, None)
+        passes.step_rows(plan.whole_rows)
+        # The sections overlap, so the second reduction starts only when the first has ended.
+        for work in chain([first], reductions):
+            if work:
+                work.wait()
+        passes.apply_rows(plan.cut_tiles, inverse_norm(sums))
 
-    def _refresh(self, fragments: Fragments) -> None:
+    def _refresh(self, passes: Passes, norms: list[UpdateNorm] | None) -> None:
         """Advance every started bucket by one stage a round, and start one more each round.
 
         The newest goes first, so its exchange is under way before an older one's NS begins.
         """
-        waiting = [self._stages(bucket, fragments) for bucket in reversed(self.plan.buckets)]
+        waiting = [self._stages(bucket, passes, norms) for bucket in reversed(self.plan.buckets)]
         started: list[Iterator[None]] = []
         while waiting or started:
             if waiting:
                 started.insert(0, waiting.pop())
             started = [stages for stages in started if next(stages, _FINISHED) is not _FINISHED]
 
-    def _stages(self, bucket: Bucket, fragments: Fragments) -> Iterator[None]:
-        """Take a bucket to its owners and back, yielding whenever it is in transit."""
-        passes = self.passes
+    def _stages(
+        self, bucket: Bucket, passes: Passes, norms: list[UpdateNorm] | None
+    ) -> Iterator[None]:
+        """Take a bucket to its owners and back, yielding whenever it is in transit.
+
+        A buffer is released only after the wait for every collective that uses it.
+        """
+
+        def apply(runs: Sequence[Run], buffer: Tensor) -> None:
+            passes.apply(runs, buffer)
+            if norms is not None:
+                norms.extend(passes.norms(runs, buffer))
+
         shard = bucket.shard_exchange or AllToAll([], [])
         sent, received = self._empty(sum(shard.sent)), self._empty(sum(shard.received))
-        passes.pack(bucket.outbound, fragments, sent)
+        passes.pack(bucket.outbound, sent)
         yield from self._transit(
             self.shard_group, _all_to_all(sent, received, shard, self.shard_group)
         )
 
         home = self._empty(self._home_size)
-        passes.pack(bucket.resident, fragments, home)
+        passes.pack(bucket.resident, home)
         passes.move(bucket.inbound, received, home)
         del sent, received
         yield from self._transit(self.tp_group, self._cross_tp(bucket, home, returning=False))
 
         passes.move(bucket.assemble, home, home)
-        for offset, count, rows, cols in bucket.batches:
-            self._orthogonalize(home[offset : offset + count * rows * cols].view(count, rows, cols))
+        for batch in bucket.batches:
+            self._orthogonalize(batch, home)
         passes.move(bucket.disassemble, home, home)
         yield from self._transit(self.tp_group, self._cross_tp(bucket, home, returning=True))
 
         back = AllToAll(shard.received, shard.sent)
         sent, received = self._empty(sum(back.sent)), self._empty(sum(back.received))
-        passes.move([run.reversed() for run in bucket.inbound], home, sent)
+        passes.move(bucket.returning, home, sent)
         work = _all_to_all(sent, received, back, self.shard_group)
-        passes.apply(bucket.resident, fragments, home)
+        apply(bucket.resident, home)
         del home
         yield from self._transit(self.shard_group, work)
-        passes.apply(bucket.outbound, fragments, received)
+        apply(bucket.outbound, received)
 
     @staticmethod
     def _transit(group: dist.ProcessGroup | None, work: dist.Work | None) -> Iterator[None]:
@@ -154,36 +185,27 @@ class Engine:
             return _all_to_all(received, sent, AllToAll(exchange.received, exchange.sent), group)
         return _all_to_all(sent, received, exchange, group)
 
-    def _orthogonalize(self, blocks: Tensor) -> None:
-        update = orthogonalize(blocks, self._coefficients, self._ns_dtype)
+    def _orthogonalize(self, batch: Batch, home: Tensor) -> None:
+        offset, count, rows, cols, block_shape = batch
+        blocks = home[offset : offset + count * rows * cols].view(count, rows, cols)
+        update = orthogonalize(blocks, self._coefficients, self._precision.ns, self._product)
         # A one-element fp32 factor makes the product fp32, so it is rounded only once.
-        scale = torch.full((1,), self._scale(*blocks.shape[1:]), device=self.device)
+        scale = torch.full((1,), self._scale(*block_shape), dtype=torch.float32, device=self.device)
         torch.mul(update, scale, out=blocks)
 
     def _scale(self, m: int, n: int) -> float:
         return self.settings.extra_scale_factor * SCALES[self.settings.scale_mode](m, n)
 
-    def _transposition(self, matrix: Matrix) -> float:
-        """Return what turns the scale of a whole matrix's stored shape into its transpose's."""
-        scale, rows = SCALES[self.settings.scale_mode], matrix.fusion.rows
-        if matrix.tp_dim is not None and self.settings.tp_mode == "blockwise":
-            raise ValueError(
-                "tp_mode blockwise does not work with a weight that is stored transposed."
-            )
-        return scale(matrix.cols, rows) / scale(rows, matrix.cols)
+    def _row_scale(self, m: int, n: int) -> float:
+        return self.settings.row_scale * self._scale(m, n)
 
     def _empty(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=self._wire_dtype, device=self.device)
+        return torch.empty(size, dtype=self._precision.wire, device=self.device)
 
     def _connect(self) -> None:
         """Compare plans, and open every connection now: NCCL can deadlock opening them mid-step."""
-        digests = {self.plan.digest}
         groups = [group for group in (self.shard_group, self.tp_group) if group]
-        for group in groups:
-            gathered: list[Any] = [None] * group.size()
-            dist.all_gather_object(gathered, digests, group=group)
-            digests = digests.union(*gathered)
-        if len(digests) > 1:
+        if len(values_across(groups, self.plan.digest)) > 1:
             raise ValueError(
                 "Ranks that share weights made different Muon plans. They must have the same "
                 "model, the same trainable weights, the same settings and the same megatron-muon."

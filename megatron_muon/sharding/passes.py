@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_muon.rules.norms import square_sums
+from megatron_muon.rules.norms import inverse_norm, square_sums
 from megatron_muon.sharding.row_sums import Tile
 from megatron_muon.sharding.runs import Run
 
@@ -34,19 +34,31 @@ class Fragment(NamedTuple):
     rates: Rates
 
 
+class UpdateNorm(NamedTuple):
+    """The norm of extra · scale · U over some elements of a weight."""
+
+    weight: int
+    elements: int
+    norm: Tensor
+
+
 # By weight. None where this rank holds nothing, or where the weight sits this step out.
 type Fragments = Sequence[Fragment | None]
+# Everything but the rate that multiplies RowNorm of an m×n block.
+type RowScale = Callable[[int, int], float]
 
 
 class Passes:
-    def __init__(self, nesterov: bool, row_scale: Callable[[int, int], float]) -> None:
-        """`row_scale(m, n)` is everything but the rate that multiplies RowNorm of an m×n block."""
+    """The passes of one step."""
+
+    def __init__(self, fragments: Fragments, nesterov: bool, row_scale: RowScale) -> None:
+        self.fragments = fragments
         self.nesterov = nesterov
         self.row_scale = row_scale
 
-    def pack(self, runs: Sequence[Run], fragments: Fragments, buffer: Tensor) -> None:
+    def pack(self, runs: Sequence[Run], buffer: Tensor) -> None:
         """Advance the momentum, and write the direction to `buffer`."""
-        for rates, members in _alike(runs, fragments):
+        for rates, members in _alike(runs, self.fragments):
             grads = [_source(fragment.grad, run) for run, fragment in members]
             momenta = [_source(fragment.momentum, run) for run, fragment in members]
             _advance(momenta, grads, rates)
@@ -59,38 +71,59 @@ class Passes:
             targets = [_target(target, run) for run in runs]
             torch._foreach_copy_(targets, [_source(source, run) for run in runs])
 
-    def apply(self, runs: Sequence[Run], fragments: Fragments, buffer: Tensor) -> None:
+    def apply(self, runs: Sequence[Run], buffer: Tensor) -> None:
         """Decay the weights, and subtract the scaled update that has come back in `buffer`."""
-        for rates, members in _alike(runs, fragments):
+        for rates, members in _alike(runs, self.fragments):
             weights = [_source(fragment.weight, run) for run, fragment in members]
             if rates.decay != 1.0:
                 torch._foreach_mul_(weights, rates.decay)
             updates = [_target(buffer, run) for run, _ in members]
             torch._foreach_add_(weights, updates, alpha=-rates.lr)
 
-    def sum_squares(self, tiles: Sequence[Tile], fragments: Fragments, sums: Tensor) -> None:
+    def norms(self, runs: Sequence[Run], buffer: Tensor) -> list[UpdateNorm]:
+        """Measure the update that `apply` takes from `buffer`."""
+        measured = []
+        for _, members in _alike(runs, self.fragments):
+            updates = [_target(buffer, run) for run, _ in members]
+            norms = torch._foreach_norm(updates, 2, dtype=torch.float32)
+            for (run, _), norm in zip(members, norms, strict=True):
+                measured.append(UpdateNorm(run.weight, run.repeats * run.width, norm))
+        return measured
+
+    def step_rows(self, tiles: Sequence[Tile]) -> None:
+        """Take a whole row step on tiles whose rows lie on this rank alone."""
+        for tile, fragment in self._present(tiles):
+            direction = self._direction(tile, fragment, advance=True)
+            self._subtract(tile, fragment, direction, inverse_norm(square_sums(direction, True)))
+
+    def sum_squares(self, tiles: Sequence[Tile], sums: Tensor) -> None:
         """Advance the momentum, and add the direction's squares to `sums`."""
-        for tile in tiles:
-            if (fragment := fragments[tile.run.weight]) is None:
-                continue
-            grad, momentum = tile_of(fragment.grad, tile), tile_of(fragment.momentum, tile)
-            _advance([momentum], [grad], fragment.rates)
-            (direction,) = self._directions([momentum], [grad], fragment.rates)
+        for tile, fragment in self._present(tiles):
+            direction = self._direction(tile, fragment, advance=True)
             partial, total = square_sums(direction, tile.by_rows), tile_sums(sums, tile)
             total += partial if len(total) == len(partial) else partial.sum(dim=0)
 
-    def apply_rows(self, tiles: Sequence[Tile], fragments: Fragments, inverse: Tensor) -> None:
+    def apply_rows(self, tiles: Sequence[Tile], inverse: Tensor) -> None:
         """Decay the weights, and subtract the direction divided by its rows' norms."""
-        for tile in tiles:
-            if (fragment := fragments[tile.run.weight]) is None:
-                continue
-            rates, weight = fragment.rates, tile_of(fragment.weight, tile)
-            grad, momentum = tile_of(fragment.grad, tile), tile_of(fragment.momentum, tile)
-            (direction,) = self._directions([momentum], [grad], rates)
-            factors = tile_sums(inverse, tile).unsqueeze(2 if tile.by_rows else 1)
-            if rates.decay != 1.0:
-                weight *= rates.decay
-            weight.addcmul_(direction, factors, value=-rates.lr * self.row_scale(*tile.block_shape))
+        for tile, fragment in self._present(tiles):
+            direction = self._direction(tile, fragment, advance=False)
+            self._subtract(tile, fragment, direction, tile_sums(inverse, tile))
+
+    def _present(self, tiles: Sequence[Tile]) -> Iterator[tuple[Tile, Fragment]]:
+        return ((tile, fragment) for tile in tiles if (fragment := self.fragments[tile.run.weight]))
+
+    def _direction(self, tile: Tile, fragment: Fragment, advance: bool) -> Tensor:
+        grad, momentum = tile_of(fragment.grad, tile), tile_of(fragment.momentum, tile)
+        if advance:
+            _advance([momentum], [grad], fragment.rates)
+        return self._directions([momentum], [grad], fragment.rates)[0]
+
+    def _subtract(self, tile: Tile, fragment: Fragment, direction: Tensor, inverse: Tensor) -> None:
+        rates, weight = fragment.rates, tile_of(fragment.weight, tile)
+        if rates.decay != 1.0:
+            weight *= rates.decay
+        factors = inverse.unsqueeze(2 if tile.by_rows else 1)
+        weight.addcmul_(direction, factors, value=-rates.lr * self.row_scale(*tile.block_shape))
 
     def _directions(self, momenta: list[Tensor], grads: list[Tensor], rates: Rates) -> list[Tensor]:
         if not self.nesterov:

@@ -9,6 +9,9 @@ from megatron_muon.rules.norms import normalizes_rows
 from megatron_muon.sharding.blocks import Block, Weight
 from megatron_muon.sharding.runs import Run, coalesce
 
+# A longer row does not fit a GPU's registers, so it takes two passes, as a row that is cut does.
+LONGEST_WHOLE_ROW = 2**14
+
 
 class Tile(NamedTuple):
     """Rectangles of `cols` columns within a fragment, all from blocks of one shape.
@@ -29,7 +32,9 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class RowSums:
-    tiles: tuple[Tile, ...]
+    # Rows that lie whole on this rank need no one else's sums, and can take their step at once.
+    whole_rows: tuple[Tile, ...]
+    cut_tiles: tuple[Tile, ...]
     size: int
     # The sums that are partial along each axis. Sums outside both never travel.
     shard_sums: range
@@ -71,26 +76,27 @@ def lay_out_row_sums(
         if wide:
             regions[sharded, wide[0].cols != cols].append((index, wide, rows))
 
-    runs: dict[tuple[int, tuple[int, int]], list[Run]] = defaultdict(list)
+    # By (whole rows, then the rest of a tile).
+    runs: dict[tuple[bool, int, tuple[int, int], bool], list[Run]] = defaultdict(list)
     size, ends = 0, []
     for section in _SECTIONS:
         for index, members, length in regions[section]:
             for block in members:
-                shape = (block.rows, block.cols)
+                of_rows = sums_rows(block.rows, block.cols)
                 for start, row, col, rows, cols in _rectangles(
                     weights[index], block, shard_rank, tp_rank
                 ):
-                    target = size + (row if sums_rows(*shape) else col)
-                    runs[cols, shape].append(Run(index, start, target, rows * cols))
+                    whole = of_rows and cols == block.cols <= LONGEST_WHOLE_ROW
+                    run = Run(index, start, size + (row if of_rows else col), rows * cols)
+                    runs[whole, cols, block.shape, of_rows].append(run)
             size += length
         ends.append(size)
 
-    tiles = tuple(
-        Tile(run, cols, shape, sums_rows(*shape))
-        for (cols, shape), alike in runs.items()
-        for run in coalesce(alike, run_limit)
-    )
-    return RowSums(tiles, size, shard_sums=range(ends[1]), tp_sums=range(ends[0], ends[2]))
+    def tiles(whole: bool) -> tuple[Tile, ...]:
+        alike = (key for key in runs if key[0] == whole)
+        return tuple(Tile(run, *key[1:]) for key in alike for run in coalesce(runs[key], run_limit))
+
+    return RowSums(tiles(True), tiles(False), size, range(ends[1]), range(ends[0], ends[2]))
 
 
 def _rectangles(

@@ -1,6 +1,6 @@
 """The strided stretches of memory that a plan is written in."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 # The `weight` of a run between two buffers.
@@ -29,6 +29,11 @@ class Run(NamedTuple):
             source_stride=self.target_stride,
             target_stride=self.source_stride,
         )
+
+    def stretches(self) -> Iterator["Run"]:
+        for repeat in range(self.repeats):
+            source = self.source + repeat * self.source_stride
+            yield Run(self.weight, source, self.target + repeat * self.target_stride, self.width)
 
 
 def coalesce(runs: Iterable[Run], limit: int) -> tuple[Run, ...]:

@@ -1,5 +1,6 @@
 """The start-up table: each kind of weight, its optimizer, its blocks and its update's size."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -16,6 +17,11 @@ class Row(NamedTuple):
     rms: str = "-"
 
 
+def kind_of(name: str) -> str:
+    """Return a weight's name without layer and expert numbers."""
+    return re.sub(r"\b\d+(?=\.)|(?<=weight)\d+$|(?<=bias)\d+$", "*", name)
+
+
 def scalar_row(kind: str, settings: MuonSettings) -> Row:
     return Row(kind, "Lion" if settings.scalar_optimizer == "lion" else "AdamW")
 
@@ -23,8 +29,10 @@ def scalar_row(kind: str, settings: MuonSettings) -> Row:
 def muon_row(kind: str, matrix: Matrix, tp_size: int, settings: MuonSettings) -> Row:
     blocks = blocks_of(matrix, tp_size, settings.tp_mode == "blockwise")
     shapes = Counter((block.rows, block.cols) for block in blocks)
-    stored = [(n, m) if matrix.transposed else (m, n) for m, n in shapes]
-    sizes = (settings.extra_scale_factor * update_rms(m, n, settings.scale_mode) for m, n in stored)
+    sizes = (
+        settings.extra_scale_factor * update_rms(*block.shape, settings.scale_mode)
+        for block in blocks
+    )
     return Row(
         kind,
         "Muon",

@@ -68,4 +68,4 @@ def test_duplicated_gathers_and_has_every_tp_rank_orthogonalize():
     for plan in plans(LAYER[1:2], Grid(1, 2), "duplicated"):
         (bucket,) = plan.buckets
         assert bucket.tp_exchange == AllGather(HIDDEN**2 // 2)
-        assert [batch[1:] for batch in bucket.batches] == [(1, HIDDEN, HIDDEN)]
+        assert [batch[1:4] for batch in bucket.batches] == [(1, HIDDEN, HIDDEN)]

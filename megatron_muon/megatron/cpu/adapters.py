@@ -13,7 +13,7 @@ from megatron_muon.megatron.cpu.cuda import (
     set_rng_state,
 )
 from megatron_muon.megatron.patching import Original, wrap
-from megatron_muon.megatron.report import say
+from megatron_muon.ranks import say
 
 # Megatron's arguments that choose a CUDA implementation of something that torch can also do.
 _ARGUMENTS = {

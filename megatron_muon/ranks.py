@@ -1,7 +1,7 @@
-"""Speaking from one rank, and failing on all of them."""
+"""Speaking from one rank, and agreeing or failing on all of them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.distributed as dist
@@ -27,3 +27,13 @@ def on_every_rank[T](group: dist.ProcessGroup | None, work: Callable[[], T]) -> 
         if message is not None:
             raise ValueError(message)
     return [result for result, _ in outcomes]
+
+
+def values_across[T](groups: Iterable[dist.ProcessGroup], value: T) -> set[T]:
+    """Return the values of all ranks in the mesh that these groups span."""
+    values = {value}
+    for group in groups:
+        gathered: list[set[T]] = [set()] * group.size()
+        dist.all_gather_object(gathered, values, group=group)
+        values = values.union(*gathered)
+    return values

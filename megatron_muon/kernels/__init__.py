@@ -1,0 +1,12 @@
+"""Triton versions of the hot operations. Only the modules beside this one import Triton."""
+
+import os
+from importlib.util import find_spec
+
+import torch
+
+
+def can_run(device: torch.device) -> bool:
+    """Say whether Triton can reach a device's memory: a GPU's, or the CPU's by its interpreter."""
+    interpreting = os.environ.get("TRITON_INTERPRET") == "1"
+    return device.type == ("cpu" if interpreting else "cuda") and find_spec("triton") is not None
