@@ -17,18 +17,22 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def ranks(tmp_path_factory):
-    """`ranks(n)` runs jobs on n processes; with `stock`, on a Megatron without our hooks."""
+    """`ranks(n)` runs jobs on n processes.
+
+    With `stock`, Megatron has none of our hooks. With `triton`, the kernels run even without a GPU.
+    """
     workers = {}
 
-    def get(size, stock=False):
+    def get(size, stock=False, triton=False):
         if CLUSTER_FOLDER:
             if torch.cuda.is_available() and size > int(os.environ["CLUSTER_TASKS"]):
                 pytest.skip(f"needs {size} GPUs")
             return Ranks(workers.setdefault((), Worker(None, Path(CLUSTER_FOLDER))), size)
         arguments = (ROOT / "tests/harness/stock.py",) if stock else tuple(launcher(size))
-        if arguments not in workers or not workers[arguments].alive:
-            workers[arguments] = Worker(arguments, tmp_path_factory.mktemp("worker"))
-        return Ranks(workers[arguments], size)
+        key = arguments, triton and "--cpu" in arguments
+        if key not in workers or not workers[key].alive:
+            workers[key] = Worker(arguments, tmp_path_factory.mktemp("worker"), interpret=key[1])
+        return Ranks(workers[key], size)
 
     yield get
     for worker in workers.values():

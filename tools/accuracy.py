@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from megatron_muon import MuonSettings
-from megatron_muon.rules.reference import reference_update
 from megatron_muon.sharding.blocks import Matrix, Weight
 from megatron_muon.sharding.engine import Engine
 from megatron_muon.sharding.fusion import Fusion
 from megatron_muon.sharding.passes import Fragment, Rates
+from megatron_muon.sharding.reference import reference_update
 
 ROWS, COLS, STEPS, MOMENTUM = 96, 384, 100, 0.95
 SETTINGS: dict[str, dict[str, Any]] = {

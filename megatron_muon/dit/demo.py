@@ -43,12 +43,12 @@ def prepare_digits(out: Path) -> None:
 
 
 def demo(out: Path, overrides: list[str]) -> None:
-    load_recipe(RECIPE, overrides)
+    steps = load_recipe(RECIPE, overrides).steps
     if has_files(out):
         raise ValueError(f"{out} holds files already. Delete it, or choose another --out.")
     make_writable(out)
     prepare_digits(out / "data")
-    _train(out, overrides)
+    _train(out, overrides, steps)
     _plot_losses(out / "run" / LOSS_FILE, out / "loss.png")
     sample(Sampling(out / "run", out / "images", PROMPTS, _PER_DIGIT, 20, 2.0, batch_size=100))
 
@@ -63,20 +63,13 @@ def demo(out: Path, overrides: list[str]) -> None:
     print(f"wrote {out / 'samples.png'} and {out / 'loss.png'}")
 
 
-def _train(out: Path, overrides: list[str]) -> None:
+def _train(out: Path, overrides: list[str], steps: int) -> None:
     gpus = torch.cuda.device_count()
     ranks = 1 if gpus == 1 else 2
     command = [
         *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
-        *(
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            "-m",
-            "megatron_muon.dit",
-            "train",
-            str(RECIPE),
-        ),
-        *(f"--data={out / 'data'}", f"--out={out / 'run'}", f"tp={ranks}", *overrides),
+        *("--standalone", "--local-addr=127.0.0.1", "-m", "megatron_muon.dit", "train"),
+        *(str(RECIPE), f"--data={out / 'data'}", f"--out={out / 'run'}", f"tp={ranks}", *overrides),
         *["--cpu"] * (gpus == 0),
     ]
     print(f"training with TP {ranks} on the {'GPU' if gpus else 'CPU'}; see {out / 'train.log'}")
@@ -86,13 +79,13 @@ def _train(out: Path, overrides: list[str]) -> None:
         subprocess.Popen(
             command, stdout=log, stderr=log, env={**os.environ, "OMP_NUM_THREADS": "1"}
         ) as job,
-        tqdm(total=load_recipe(RECIPE, overrides).steps, unit="step") as progress,
+        tqdm(total=steps, unit="step") as progress,
     ):
         while job.returncode is None:
             with suppress(subprocess.TimeoutExpired):
                 job.wait(timeout=2)
-            steps = losses.read_text().count('"loss"') if losses.exists() else 0
-            progress.update(steps - progress.n)
+            done = losses.read_text().count('"loss"') if losses.exists() else 0
+            progress.update(done - progress.n)
     if job.returncode:
         raise ValueError(f"Training failed; {out / 'train.log'} says why.")
 

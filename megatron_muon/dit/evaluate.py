@@ -55,17 +55,19 @@ def load_dino(name: str) -> Any:
 
 
 @torch.no_grad()
-def features(model: Any, folder: Path, batch_size: int = 32) -> Iterator[Tensor]:
+def features(
+    model: Any, folder: Path, batch_size: int = 32, count: int | None = None
+) -> Iterator[Tensor]:
     """Yield the class token's features for each readable image under a folder."""
     mean, std = (torch.tensor(each)[:, None, None] for each in (_MEAN, _STD))
-    for images in batched(_readable(folder), batch_size):
+    for images in batched(_readable(folder, count), batch_size):
         pixels = ((torch.stack(images) + 1) / 2 - mean) / std
         yield model(pixel_values=pixels.to(model.device)).pooler_output
 
 
-def _readable(folder: Path) -> Iterator[Tensor]:
+def _readable(folder: Path, count: int | None) -> Iterator[Tensor]:
     skipped = 0
-    for path in tqdm(image_files(folder), desc=folder.name, total=_count(folder), unit="image"):
+    for path in tqdm(image_files(folder), desc=folder.name, total=count, unit="image"):
         try:
             yield read_image(path, _SIZE)
         except ValueError as error:
@@ -75,15 +77,11 @@ def _readable(folder: Path) -> Iterator[Tensor]:
         print(f"skipped {skipped} in {folder}")
 
 
-def _count(folder: Path) -> int:
-    return sum(1 for _ in image_files(folder))
-
-
 def fd_dino(
     samples: Path, reference: Path, model_name: str, min_images: int | None = None
 ) -> float:
     """Return FD-DINO. By default each side needs more images than there are features."""
-    counts = {folder: _count(folder) for folder in (samples, reference)}
+    counts = {folder: sum(1 for _ in image_files(folder)) for folder in (samples, reference)}
     model = load_dino(model_name)
     width = model.config.hidden_size
     least = max(min_images or width + 1, 2)
@@ -97,7 +95,10 @@ def fd_dino(
 
     for folder, count in counts.items():
         require(folder, count)
-    fits = [fit_gaussian(features(model, folder), width) for folder in (samples, reference)]
+    fits = [
+        fit_gaussian(features(model, each, count=counts[each]), width)
+        for each in (samples, reference)
+    ]
     for folder, fit in zip((samples, reference), fits, strict=True):
         require(folder, fit.samples)
     return frechet_distance(*fits)

@@ -55,7 +55,7 @@ def step_rows(
             addresses, rates, weight, offsets, mask, GRAD, MOMENTUM, NESTEROV, True
         )
         total = tl.sum(direction * direction)
-        inverse = tl.where(total < ZERO_SUM, 0.0, tl.rsqrt(total))
+        inverse = tl.rsqrt(tl.where(total < ZERO_SUM, float("inf"), total))
         update = direction * (inverse * tl.load(scales + index))
         decay_and_subtract(addresses, rates, weight, offsets, mask, update, WEIGHT)
 

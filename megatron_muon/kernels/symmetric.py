@@ -1,9 +1,10 @@
 """A batched matrix product that is known to be symmetric, at the cost of one triangle."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from megatron_muon.kernels import launch
 
 # Up to this size, small tiles give a batch of attention heads enough programs to fill the device.
 _LARGEST_SMALL = 512
@@ -20,20 +21,18 @@ def symmetric_product(
     out = left.new_empty(count, n, n)
     tile, warps = (64, 4) if n <= _LARGEST_SMALL else (128, 8)
     side = triton.cdiv(n, tile)
-    with torch.cuda.device_of(left):
-        lower_tiles[(count * side * (side + 1) // 2,)](
-            left,
-            right,
-            out if addend is None else addend.contiguous(),
-            out,
-            *(n, depth, *left.stride(), *right.stride(), float(alpha), float(beta)),
-            ADD=addend is not None,
-            TILE=tile,
-            DEPTH=64,
-            num_warps=warps,
-            # Three stages of the large tiles take 96 KB, which every GPU since sm_80 has.
-            num_stages=3,
-        )
+    launch(
+        lower_tiles,
+        count * side * (side + 1) // 2,
+        *(left, right, out if addend is None else addend.contiguous(), out),
+        *(n, depth, *left.stride(), *right.stride(), float(alpha), float(beta)),
+        ADD=addend is not None,
+        TILE=tile,
+        DEPTH=64,
+        num_warps=warps,
+        # Three stages of the large tiles take 96 KB, which every GPU since sm_80 has.
+        num_stages=3,
+    )
     return out
 
 

@@ -19,8 +19,8 @@ class Table(NamedTuple):
     entry_of: Tensor
 
     @property
-    def grid(self) -> tuple[int]:
-        return (len(self.entry_of),)
+    def programs(self) -> int:
+        return len(self.entry_of)
 
 
 def make_table(

@@ -12,12 +12,12 @@ from megatron_muon.megatron.cycle import MomentumCycle
 from megatron_muon.megatron.monitor import Monitor
 from megatron_muon.megatron.routing import Route
 from megatron_muon.rules.directions import adam_direction, lion_step, sgd_direction
-from megatron_muon.rules.precision import Precision
 from megatron_muon.settings import MuonSettings
 from megatron_muon.sharding.blocks import Weight
 from megatron_muon.sharding.engine import Engine
 from megatron_muon.sharding.oblique import ObliqueEngine, ObliqueFragment
 from megatron_muon.sharding.passes import Fragment, Rates
+from megatron_muon.sharding.precision import Precision
 
 # An oblique row or column shorter than this is divided by this instead.
 _SHORTEST_VECTOR = 1e-8

@@ -16,11 +16,11 @@ from megatron_muon.optim.placement import Axes, local, local_grad
 from megatron_muon.optim.routing import route_weights
 from megatron_muon.ranks import say, values_across
 from megatron_muon.rules.directions import lion_step
-from megatron_muon.rules.precision import Precision
 from megatron_muon.settings import MuonSettings
 from megatron_muon.sharding.blocks import Weight
 from megatron_muon.sharding.engine import Engine
 from megatron_muon.sharding.passes import Fragment, Rates
+from megatron_muon.sharding.precision import Precision
 from megatron_muon.sharding.self_check import choose_kernels, find_fault
 from megatron_muon.sharding.table import format_table, kind_of, muon_row, scalar_row
 from megatron_muon.sharding.verification import Prediction

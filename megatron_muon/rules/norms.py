@@ -33,12 +33,6 @@ def normalizes_rows(m: int, n: int) -> bool:
     return m <= n
 
 
-def row_norm(blocks: Tensor) -> Tensor:
-    """Scale the longer vectors of each (..., m, n) block to unit length."""
-    by_rows = normalizes_rows(*blocks.shape[-2:])
-    return blocks * inverse_norm(square_sums(blocks, by_rows)).unsqueeze(-1 if by_rows else -2)
-
-
 def update_rms(m: int, n: int, scale_mode: str) -> float:
     """Return the RMS of scale(m, n)·U for an exactly orthogonal U."""
     return SCALES[scale_mode](m, n) / math.sqrt(max(m, n))

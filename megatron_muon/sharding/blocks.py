@@ -47,6 +47,11 @@ class Weight:
     def holder(self, element: int) -> int:
         return (self.shard_offset + element) // self.shard_size
 
+    def holders(self, part: "Part") -> range:
+        """Return the shard ranks from a part's first element to its last."""
+        first, last = part.ranges[0][0] * part.cols, part.ranges[-1][1] * part.cols - 1
+        return range(self.holder(first), self.holder(last) + 1)
+
     def first_element(self, shard_rank: int) -> int:
         """Return the element at which a shard rank's fragment starts."""
         return max(shard_rank * self.shard_size - self.shard_offset, 0)

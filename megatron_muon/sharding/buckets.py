@@ -105,12 +105,12 @@ def lay_out_bucket(
         if (part := one.block.parts.get(tp_rank)) is None:
             continue
         weight = weights[one.weight]
-        travels |= _holders(weight, part) != range(one.shard_rank, one.shard_rank + 1)
+        travels |= weight.holders(part) != range(one.shard_rank, one.shard_rank + 1)
         if one.shard_rank != shard_rank:
             for start, _, width in _held(weight, part, shard_rank):
                 leaving[one.shard_rank].append((one.weight, start, width))
             continue
-        for holder in _holders(weight, part):
+        for holder in weight.holders(part):
             for start, position, width in _held(weight, part, holder):
                 target = staged[one, tp_rank] + position
                 if holder == shard_rank:
@@ -211,11 +211,6 @@ def _held(weight: Weight, part: Part, shard_rank: int) -> Iterator[tuple[int, in
         if start < stop:
             yield start - origin, position + start - top * part.cols, stop - start
         position += (bottom - top) * part.cols
-
-
-def _holders(weight: Weight, part: Part) -> range:
-    first, last = part.ranges[0][0] * part.cols, part.ranges[-1][1] * part.cols - 1
-    return range(weight.holder(first), weight.holder(last) + 1)
 
 
 def _batch_key(one: Assignment) -> tuple[int, int, tuple[int, int], bool]:

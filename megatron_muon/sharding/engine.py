@@ -13,13 +13,13 @@ from megatron_muon.ranks import values_across
 from megatron_muon.rules.coefficients import coefficients
 from megatron_muon.rules.newton_schulz import SymmetricProduct, orthogonalize, panel_product
 from megatron_muon.rules.norms import SCALES, inverse_norm
-from megatron_muon.rules.precision import Precision
 from megatron_muon.settings import MuonSettings
 from megatron_muon.sharding.blocks import Weight
 from megatron_muon.sharding.buckets import AllGather, AllToAll, Batch, Bucket
 from megatron_muon.sharding.owners import Grid
 from megatron_muon.sharding.passes import Fragments, Passes, UpdateNorm
 from megatron_muon.sharding.plan import make_plan
+from megatron_muon.sharding.precision import Precision
 from megatron_muon.sharding.runs import Run
 
 # Elements that an owner orthogonalizes at a time: enough to fill a GPU, or to stay in CPU cache.
@@ -47,6 +47,7 @@ class Engine:
         self.device = device
         self.shard_group = shard_group if shard_group and shard_group.size() > 1 else None
         self.tp_group = tp_group if tp_group and tp_group.size() > 1 else None
+        self._slowest_axis = "shard" if self.shard_group else "tp" if self.tp_group else None
         axes = (self.shard_group, self.tp_group)
         grid = Grid(*(group.size() if group else 1 for group in axes))
         shard_rank, self._tp_rank = (group.rank() if group else 0 for group in axes)
@@ -136,21 +137,19 @@ class Engine:
         shard = bucket.shard_exchange or AllToAll([], [])
         sent, received = self._empty(sum(shard.sent)), self._empty(sum(shard.received))
         passes.pack(bucket.outbound, sent)
-        yield from self._transit(
-            self.shard_group, _all_to_all(sent, received, shard, self.shard_group)
-        )
+        yield from self._transit("shard", _all_to_all(sent, received, shard, self.shard_group))
 
         home = self._empty(self._home_size)
         passes.pack(bucket.resident, home)
         passes.move(bucket.inbound, received, home)
         del sent, received
-        yield from self._transit(self.tp_group, self._cross_tp(bucket, home, returning=False))
+        yield from self._transit("tp", self._cross_tp(bucket, home, returning=False))
 
         passes.move(bucket.assemble, home, home)
         for batch in bucket.batches:
             self._orthogonalize(batch, home)
         passes.move(bucket.disassemble, home, home)
-        yield from self._transit(self.tp_group, self._cross_tp(bucket, home, returning=True))
+        yield from self._transit("tp", self._cross_tp(bucket, home, returning=True))
 
         back = AllToAll(shard.received, shard.sent)
         sent, received = self._empty(sum(back.sent)), self._empty(sum(back.received))
@@ -158,13 +157,15 @@ class Engine:
         work = _all_to_all(sent, received, back, self.shard_group)
         apply(bucket.resident, home)
         del home
-        yield from self._transit(self.shard_group, work)
+        yield from self._transit("shard", work)
         apply(bucket.outbound, received)
 
-    @staticmethod
-    def _transit(group: dist.ProcessGroup | None, work: dist.Work | None) -> Iterator[None]:
-        # Pausing even with nothing to send keeps all ranks' collectives in one order.
-        if group:
+    def _transit(self, axis: str, work: dist.Work | None) -> Iterator[None]:
+        """Pause on the slowest axis only: each further pause holds back the first NS by a bucket.
+
+        Pausing even with nothing to send keeps all ranks' collectives in one order.
+        """
+        if axis == self._slowest_axis:
             yield
         if work:
             work.wait()

@@ -44,7 +44,7 @@ class ObliqueEngine:
         plan = self._plan
         work = [
             (tile, fragment, tile_of(fragment.weight, tile), tile_of(fragment.direction, tile))
-            for tile in (*plan.whole_rows, *plan.cut_tiles)
+            for tile in plan.cut_tiles
             if (fragment := fragments[tile.run.weight]) is not None
         ]
         # The new length is a difference of these sums, so they are kept in float64.

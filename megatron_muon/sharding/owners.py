@@ -1,7 +1,7 @@
 """Who orthogonalizes each block, and in which bucket. Every rank computes the same answer."""
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,8 +30,8 @@ class _Kind(NamedTuple):
 
     cost: int
     size: int
-    # The sets of TP ranks that may own such a block.
-    seats: tuple[tuple[int, ...], ...]
+    # The TP ranks that orthogonalize it.
+    seat: tuple[int, ...]
 
 
 # Blocks that await an owner: by kind, then by the shard rank that holds the block's middle.
@@ -60,14 +60,10 @@ def assign_owners(
     An owner gets at most `bucket_size` elements in a bucket, or the largest block if that is more.
     """
     waiting: _Waiting = defaultdict(lambda: defaultdict(deque))
-    for index, weight in enumerate(weights):
-        for block in blocks[index]:
-            together = duplicated or block.replicated
-            seats = (tuple(block.parts),) if together else tuple((rank,) for rank in block.parts)
-            kind = _Kind(flops(block.rows, block.cols, ns_steps), block.size, seats)
-            part = next(iter(block.parts.values()))
-            middle = (part.ranges[0][0] + part.ranges[-1][1]) * part.cols // 2
-            waiting[kind][weight.holder(middle)].append((index, block))
+    for index, block, kind in _seated(blocks, grid.tp_size, duplicated, ns_steps):
+        part = next(iter(block.parts.values()))
+        middle = (part.ranges[0][0] + part.ranges[-1][1]) * part.cols // 2
+        waiting[kind][weights[index].holder(middle)].append((index, block))
     if not waiting:
         return []
     room = max(bucket_size, *(kind.size for kind in waiting))
@@ -76,6 +72,26 @@ def assign_owners(
         (_deal(waiting, weights, grid, room, slack) for slack in _SLACKS),
         key=lambda buckets: critical_path(buckets, ns_steps) + overhead * len(buckets),
     )
+
+
+def _seated(
+    blocks: Sequence[Sequence[Block]], tp_size: int, duplicated: bool, ns_steps: int
+) -> Iterator[tuple[int, Block, _Kind]]:
+    """Choose each block's TP ranks. Those that have a choice even out the load of the others."""
+    load, free = [0] * tp_size, []
+    for index, of_weight in enumerate(blocks):
+        for block in of_weight:
+            cost = flops(block.rows, block.cols, ns_steps)
+            if block.is_cut and not duplicated:
+                free.append((cost, index, block))
+                continue
+            for tp_rank in block.parts:
+                load[tp_rank] += cost
+            yield index, block, _Kind(cost, block.size, tuple(block.parts))
+    for cost, index, block in sorted(free, key=lambda each: -each[0]):
+        tp_rank = min(block.parts, key=load.__getitem__)
+        load[tp_rank] += cost
+        yield index, block, _Kind(cost, block.size, (tp_rank,))
 
 
 def loads(bucket: Sequence[Assignment], ns_steps: int) -> dict[tuple[int, int], int]:
@@ -103,7 +119,7 @@ def _deal(
     while waiting:
         largest = next(iter(waiting))
         work = sum(
-            kind.cost * len(kind.seats[0]) * sum(map(len, queues.values()))
+            kind.cost * len(kind.seat) * sum(map(len, queues.values()))
             for kind, queues in waiting.items()
         )
         fair_share = round(work / (grid.shard_size * grid.tp_size * largest.cost))
@@ -132,29 +148,27 @@ class _OpenBucket:
         Neighbouring blocks go to the same owner, so that they travel as one run.
         """
         for holder, queue in queues.items():
-            for seat in kind.seats:
-                while queue and self._fits(kind, holder, seat):
-                    self._take(kind, Assignment(*queue.popleft(), holder, seat))
+            while queue and self._fits(kind, holder):
+                self._take(kind, *queue.popleft(), holder)
 
         donors = sorted(queues, key=lambda holder: len(queues[holder]))
         for shard_rank in range(len(self._room)):
-            for seat in kind.seats:
-                while donors and self._fits(kind, shard_rank, seat):
-                    donor = donors[-1]
-                    if not queues[donor] or self._send_room[donor] <= 0:
-                        donors.pop()
-                        continue
-                    weight, block = queues[donor].pop()
-                    held = self._weights[weight].shard_size * len(block.parts)
-                    self._send_room[donor] -= min(block.size, held)
-                    self._take(kind, Assignment(weight, block, shard_rank, seat))
+            while donors and self._fits(kind, shard_rank):
+                donor = donors[-1]
+                if not queues[donor] or self._send_room[donor] <= 0:
+                    donors.pop()
+                    continue
+                weight, block = queues[donor].pop()
+                held = self._weights[weight].shard_size * len(block.parts)
+                self._send_room[donor] -= min(block.size, held)
+                self._take(kind, weight, block, shard_rank)
 
-    def _fits(self, kind: _Kind, shard_rank: int, seat: tuple[int, ...]) -> bool:
+    def _fits(self, kind: _Kind, shard_rank: int) -> bool:
         budget, room = self._budget[shard_rank], self._room[shard_rank]
-        return all(budget[rank] >= kind.cost and room[rank] >= kind.size for rank in seat)
+        return all(budget[rank] >= kind.cost and room[rank] >= kind.size for rank in kind.seat)
 
-    def _take(self, kind: _Kind, assignment: Assignment) -> None:
-        for tp_rank in assignment.tp_ranks:
-            self._budget[assignment.shard_rank][tp_rank] -= kind.cost
-            self._room[assignment.shard_rank][tp_rank] -= kind.size
-        self.assignments.append(assignment)
+    def _take(self, kind: _Kind, weight: int, block: Block, shard_rank: int) -> None:
+        for tp_rank in kind.seat:
+            self._budget[shard_rank][tp_rank] -= kind.cost
+            self._room[shard_rank][tp_rank] -= kind.size
+        self.assignments.append(Assignment(weight, block, shard_rank, kind.seat))

@@ -20,6 +20,44 @@ class Plan:
     digest: str
 
 
+class Planner:
+    """What all ranks of a grid decide alike. `bucket_size` is in elements for each owner."""
+
+    def __init__(
+        self, weights: Sequence[Weight], settings: MuonSettings, grid: Grid, bucket_size: int
+    ) -> None:
+        self._weights = weights
+        self._grid = grid
+        self._bucket_size = bucket_size
+        self._duplicated = settings.tp_mode == "duplicated"
+        blockwise = settings.tp_mode == "blockwise"
+        self._blocks = [blocks_of(weight.matrix, grid.tp_size, blockwise) for weight in weights]
+        self.assignments = assign_owners(
+            weights,
+            self._blocks,
+            grid,
+            duplicated=self._duplicated,
+            ns_steps=settings.num_ns_steps,
+            bucket_size=bucket_size,
+        )
+
+    def bucket(self, assignments: Sequence[Assignment], shard_rank: int, tp_rank: int) -> Bucket:
+        return lay_out_bucket(
+            assignments,
+            self._weights,
+            self._grid,
+            shard_rank,
+            tp_rank,
+            duplicated=self._duplicated,
+            run_limit=self._bucket_size,
+        )
+
+    def row_sums(self, shard_rank: int, tp_rank: int) -> RowSums:
+        return lay_out_row_sums(
+            self._weights, self._blocks, self._grid.tp_size, shard_rank, tp_rank, self._bucket_size
+        )
+
+
 def make_plan(
     weights: Sequence[Weight],
     settings: MuonSettings,
@@ -28,24 +66,10 @@ def make_plan(
     tp_rank: int,
     bucket_size: int,
 ) -> Plan:
-    """Plan both kinds of step for one rank. `bucket_size` is in elements for each owner."""
-    duplicated, blockwise = settings.tp_mode == "duplicated", settings.tp_mode == "blockwise"
-    blocks = [blocks_of(weight.matrix, grid.tp_size, blockwise) for weight in weights]
-    assignments = assign_owners(
-        weights,
-        blocks,
-        grid,
-        duplicated=duplicated,
-        ns_steps=settings.num_ns_steps,
-        bucket_size=bucket_size,
-    )
-    buckets = tuple(
-        lay_out_bucket(
-            bucket, weights, grid, shard_rank, tp_rank, duplicated=duplicated, run_limit=bucket_size
-        )
-        for bucket in assignments
-    )
-    row_sums = lay_out_row_sums(weights, blocks, grid.tp_size, shard_rank, tp_rank, bucket_size)
+    """Plan both kinds of step for one rank."""
+    planner = Planner(weights, settings, grid, bucket_size)
+    assignments = planner.assignments
+    buckets = tuple(planner.bucket(bucket, shard_rank, tp_rank) for bucket in assignments)
     owners = [[(one.weight, *one[2:]) for one in bucket] for bucket in assignments]
     digest = hashlib.sha256(repr((tuple(weights), settings, grid, owners)).encode()).hexdigest()
-    return Plan(assignments, buckets, row_sums, digest)
+    return Plan(assignments, buckets, planner.row_sums(shard_rank, tp_rank), digest)

@@ -41,6 +41,16 @@ class RowSums:
     tp_sums: range
 
 
+class _Region(NamedTuple):
+    """The sums of all of a weight's wide blocks, or those of one tall block."""
+
+    weight: int
+    blocks: list[Block]
+    length: int
+    # True if only the rows that the shard axis cuts have sums: one for each rank that starts one.
+    sparse: bool
+
+
 # (partial along the shard axis, partial along TP), in an order that keeps each axis contiguous.
 _SECTIONS = ((True, False), (True, True), (False, True), (False, False))
 
@@ -54,41 +64,44 @@ def lay_out_row_sums(
     run_limit: int,
     by_rows: bool | None = None,
 ) -> RowSums:
-    """Give every row or column that RowNorm scales a sum, at the same index on all ranks.
+    """Give every row or column that needs one a sum, at the same index on all ranks.
 
-    `by_rows` chooses rows or columns for all blocks, instead of by their shapes.
+    `by_rows` gives a sum to all rows or to all columns, instead of to those that RowNorm scales.
     """
 
-    def sums_rows(rows: int, cols: int) -> bool:
-        return normalizes_rows(rows, cols) if by_rows is None else by_rows
+    def sums_rows(block: Block) -> bool:
+        return normalizes_rows(block.rows, block.cols) if by_rows is None else by_rows
 
-    # A region is the sums of all of a weight's wide blocks, or those of one tall block.
-    regions: dict[tuple[bool, bool], list[tuple[int, list[Block], int]]] = defaultdict(list)
+    regions: dict[tuple[bool, bool], list[_Region]] = defaultdict(list)
     for index, weight in enumerate(weights):
         rows, cols = weight.matrix.local_shape(tp_size)
-        sharded = weight.holder(0) != weight.holder(rows * cols - 1)
+        boundaries = weight.holder(rows * cols - 1) - weight.holder(0)
         wide = []
         for block in blocks[index]:
-            if sums_rows(block.rows, block.cols):
+            if sums_rows(block):
                 wide.append(block)
             else:
-                regions[sharded, block.is_cut and block.cols == cols].append((index, [block], cols))
+                across_tp = block.is_cut and block.cols == cols
+                regions[boundaries > 0, across_tp].append(_Region(index, [block], cols, False))
         if wide:
-            regions[sharded, wide[0].cols != cols].append((index, wide, rows))
+            across_tp = wide[0].cols != cols
+            sparse = by_rows is None and not across_tp and cols <= LONGEST_WHOLE_ROW
+            region = _Region(index, wide, boundaries if sparse else rows, sparse)
+            regions[boundaries > 0, across_tp].append(region)
 
     # By (whole rows, then the rest of a tile).
     runs: dict[tuple[bool, int, tuple[int, int], bool], list[Run]] = defaultdict(list)
     size, ends = 0, []
     for section in _SECTIONS:
-        for index, members, length in regions[section]:
+        for index, members, length, sparse in regions[section]:
+            weight = weights[index]
             for block in members:
-                of_rows = sums_rows(block.rows, block.cols)
-                for start, row, col, rows, cols in _rectangles(
-                    weights[index], block, shard_rank, tp_rank
-                ):
-                    whole = of_rows and cols == block.cols <= LONGEST_WHOLE_ROW
-                    run = Run(index, start, size + (row if of_rows else col), rows * cols)
-                    runs[whole, cols, block.shape, of_rows].append(run)
+                for start, row, col, rows, cols in _rectangles(weight, block, shard_rank, tp_rank):
+                    whole, line = sparse and cols == block.cols, row if sums_rows(block) else col
+                    if sparse:
+                        line = 0 if whole else weight.holder(row * block.cols) - weight.holder(0)
+                    run = Run(index, start, size + line, rows * cols)
+                    runs[whole, cols, block.shape, sums_rows(block)].append(run)
             size += length
         ends.append(size)
 

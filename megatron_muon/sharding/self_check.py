@@ -3,17 +3,18 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_muon import kernels
-from megatron_muon.rules.precision import Precision
 from megatron_muon.settings import MuonSettings
 from megatron_muon.sharding.blocks import Matrix, Weight, blocks_of
 from megatron_muon.sharding.fusion import Fusion
 from megatron_muon.sharding.passes import Fragment, Passes, Rates
+from megatron_muon.sharding.precision import Precision
 from megatron_muon.sharding.row_sums import LONGEST_WHOLE_ROW, lay_out_row_sums
 from megatron_muon.sharding.runs import Run
 
@@ -36,20 +37,16 @@ def find_fault(
     # A generator of our own leaves the training run's random numbers as they are.
     generator = torch.Generator().manual_seed(0)
     widths = {matrix.cols for matrix in matrices if 8 < matrix.cols <= LONGEST_WHOLE_ROW}
+    checks = [_passes(settings, device, sorted(widths), dtype, generator) for dtype in dtypes]
+    if settings.uses_symmetric_kernel:
+        checks.append(_products(Precision.of(settings, device).ns, device, generator))
     try:
-        comparisons = [
-            comparison
-            for dtype in dtypes
-            for comparison in _passes(settings, device, sorted(widths), dtype, generator)
-        ]
-        if settings.uses_symmetric_kernel:
-            comparisons += _products(Precision.of(settings, device).ns, device, generator)
+        for name, result, expected, dtype in chain(*checks):
+            allowed = max(4 * torch.finfo(dtype).eps, 1e-5) * expected.abs().max()
+            if not (result - expected).abs().max() <= allowed:
+                return f"the kernel for {name} does not give PyTorch's result"
     except Exception as error:  # Triton raises many types, say without a C compiler.
         return f"a kernel could not run ({type(error).__name__}: {str(error)[-300:]})"
-    for name, result, expected, dtype in comparisons:
-        allowed = max(4 * torch.finfo(dtype).eps, 1e-5) * expected.abs().max()
-        if not (result - expected).abs().max() <= allowed:
-            return f"the kernel for {name} does not give PyTorch's result"
     return None
 
 

@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from megatron_muon.kernels import launch
 from megatron_muon.kernels import rows as row_kernels
 from megatron_muon.kernels import runs as run_kernels
 from megatron_muon.kernels.table import Table, make_table, on_host, upload
@@ -147,8 +148,7 @@ class TritonPasses(Passes):
     def move(self, runs: Sequence[Run], source: Tensor, target: Tensor) -> None:
         if runs:
             table = self._tables.of(runs, self._tables.runs)
-            with torch.cuda.device_of(source):
-                run_kernels.move[table.grid](*table, source, target)
+            launch(run_kernels.move, table.programs, *table, source, target)
 
     def apply(self, runs: Sequence[Run], buffer: Tensor) -> None:
         if runs:
@@ -174,10 +174,9 @@ class TritonPasses(Passes):
         partials = sums.new_zeros(len(order))
         self._launch(row_kernels.sum_squares, table, partials)
         programs = -(-len(targets) // row_kernels.SUMS_PER_PROGRAM.value)
-        with torch.cuda.device_of(sums):
-            row_kernels.add_partials[(programs,)](
-                partials, order, starts, targets, sums, len(targets)
-            )
+        launch(
+            row_kernels.add_partials, programs, partials, order, starts, targets, sums, len(targets)
+        )
 
     def apply_rows(self, tiles: Sequence[Tile], inverse: Tensor) -> None:
         if tiles:
@@ -189,6 +188,5 @@ class TritonPasses(Passes):
             known = dict(zip(("WEIGHT", "GRAD", "MOMENTUM"), map(_TYPES.get, dtypes), strict=True))
             known["NESTEROV"] = self.nesterov
             constants = {name: known[name] for name in kernel.arg_names if name in known}
-            # Triton launches on the current device, wherever the tensors are.
-            with torch.cuda.device_of(addresses):
-                kernel[table.grid](*table, addresses, self._rates, *tensors, **constants, **options)
+            arguments = (*table, addresses, self._rates, *tensors)
+            launch(kernel, table.programs, *arguments, **constants, **options)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_muon.rules.reference import reference_update
 from megatron_muon.settings import MuonSettings
 from megatron_muon.sharding.blocks import Matrix
 from megatron_muon.sharding.passes import Fragment
+from megatron_muon.sharding.reference import reference_update
 
 # A wrong split is off by more than 0.1.
 _TOLERANCES = {"high": 1e-3, "medium": 3e-2}

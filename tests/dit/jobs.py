@@ -6,8 +6,10 @@ from contextlib import ExitStack
 import torch
 
 from tests.harness.pretraining import Observer, RealGradients
+from tests.harness.ranks import ROOT
 from tests.harness.runs import Run
 
+RECIPE = ROOT / "megatron_muon/dit/demo.toml"
 TINY = (
     "hidden=32 layers=4 heads=4 steps=4 batch=8 micro_batch=2 tp=1 warmup=0 validation_images=8 "
     "lr=0.003 muon_lr=0.01 pr_muon_lr=0.01"
@@ -23,6 +25,8 @@ def dit_job(store, recipe, data, out, words, scenario, randomize):
 
     training = plan_training(read_recipe(recipe, words), data, out, resume=True)
     with ExitStack() as stack:
+        for patch in scenario.patches():
+            stack.enter_context(patch)
         observer = Observer(scenario, stack)
 
         class Recorder(Callback):

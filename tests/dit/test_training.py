@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from megatron_muon.dit.dataset import Examples, shuffled
-from megatron_muon.dit.demo import RECIPE
 from megatron_muon.dit.flow import add_noise, integrate
 from megatron_muon.dit.model import MMDiT
 from megatron_muon.dit.recipe import load_recipe
@@ -16,7 +15,7 @@ from megatron_muon.dit.run import Run
 from megatron_muon.dit.sample import load_model
 from megatron_muon.dit.store import Store
 from megatron_muon.dit.train import plan_training
-from tests.dit.jobs import TINY, train_dit
+from tests.dit.jobs import RECIPE, TINY, train_dit
 from tests.harness.pretraining import Scenario
 from tests.harness.runs import EXACT
 from tests.reference import Muon, Training, error

@@ -57,16 +57,17 @@ def publish(path, value):
 class Worker:
     """Starts a worker with these arguments to Python. With none, the cluster's serve the folder."""
 
-    def __init__(self, arguments, folder):
+    def __init__(self, arguments, folder, interpret=False):
         self.folder = folder
         self.jobs = 0
         self.process = None
         if arguments is not None:
             network = {} if "CLUSTER_SLOT" in os.environ else {"GLOO_SOCKET_IFNAME": "lo"}
+            triton = {"TRITON_INTERPRET": str(int(interpret))}
             with open(folder / "worker.log", "a") as log:
                 self.process = subprocess.Popen(
                     [sys.executable, *arguments, ROOT / "tests/harness/worker.py", folder],
-                    env={**os.environ, **ENVIRONMENT, **network},
+                    env={**os.environ, **ENVIRONMENT, **network, **triton},
                     stdout=log,
                     stderr=log,
                     start_new_session=True,

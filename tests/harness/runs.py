@@ -46,9 +46,9 @@ class Trainer:
         words = shlex.split(" ".join([MODEL, TRAINING, LOCAL_LAYERS, *flags]))
         return ["--data-path", str(self.text), *words]
 
-    def __call__(self, size, *flags, scenario=None, stock=False, without=None):
+    def __call__(self, size, *flags, scenario=None, stock=False, triton=False, without=None):
         argv = [word for word in self.argv(flags) if word != without]
-        outcome = self.ranks(size, stock).run(pretrain_job, argv, scenario or Scenario())
+        outcome = self.ranks(size, stock, triton).run(pretrain_job, argv, scenario or Scenario())
         return Run(outcome.values, outcome.log)
 
     def refusal(self, size, *flags, scenario=None):

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -5,8 +7,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_muon.rules import newton_schulz as ns
 from megatron_muon.rules.coefficients import COEFFICIENT_SETS, coefficients
-from megatron_muon.rules.norms import row_norm
 from tests import reference
+from tests.sharding.test_engine import row_norm
 
 QUINTIC = coefficients("quintic", 5)
 
@@ -132,3 +134,11 @@ def test_callers_precision_settings_neither_reach_ns_nor_change():
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def test_half_precision_sums_are_off_around_ns_on_a_gpu():
+    matmul = torch.backends.cuda.matmul
+    assert matmul.allow_fp16_reduced_precision_reduction
+    with warnings.catch_warnings(action="ignore"), ns._exact_products(torch.device("cuda")):
+        assert not matmul.allow_fp16_reduced_precision_reduction
+    assert matmul.allow_fp16_reduced_precision_reduction

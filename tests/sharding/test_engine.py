@@ -3,11 +3,13 @@
 import random
 from collections import Counter
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_muon import MuonSettings
@@ -15,6 +17,7 @@ from megatron_muon.sharding.blocks import Matrix, Weight
 from megatron_muon.sharding.engine import Engine
 from megatron_muon.sharding.fusion import Fusion
 from megatron_muon.sharding.passes import Fragment, Rates
+from megatron_muon.sharding.precision import Precision
 from tests.harness.groups import start
 from tests.reference import Muon, error
 
@@ -114,7 +117,7 @@ def property_job(store, tp_size, seeds):
     grid = np.arange(dist.get_world_size()).reshape(-1, tp_size)
     tp_group, _ = dist.new_subgroups_by_enumeration(grid.tolist())
     shard_group, _ = dist.new_subgroups_by_enumeration(grid.T.tolist())
-    results = []
+    results = {}
     for seed in seeds:
         case, rng = Case(seed), random.Random(f"{seed} {grid.shape}")
         weights = random_layout(case, rng, len(grid), tp_size)
@@ -142,12 +145,10 @@ def property_job(store, tp_size, seeds):
                 for each in tensors
             ]
             engine.step(fragments, t)
-        results.append(
-            [
-                (elements, *(tensor.cpu().numpy() for tensor in each))
-                for elements, each in zip(held, tensors, strict=True)
-            ]
-        )
+        results[seed] = [
+            (elements, *(tensor.cpu().numpy() for tensor in each))
+            for elements, each in zip(held, tensors, strict=True)
+        ]
     return results
 
 
@@ -155,8 +156,11 @@ def property_job(store, tp_size, seeds):
     ("shard_size", "tp_size"), [(1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (4, 2), (2, 4)]
 )
 def test_every_element_is_updated_once_whatever_the_layout(ranks, shard_size, tp_size):
-    seeds = range(40)
-    by_rank = ranks(shard_size * tp_size).run(property_job, tp_size, seeds).values
+    check_properties(ranks(shard_size * tp_size), tp_size, range(40))
+
+
+def check_properties(ranks, tp_size, seeds):
+    by_rank = ranks.run(property_job, tp_size, seeds).values
     for seed in seeds:
         case = Case(seed)
         for index, matrix in enumerate(case.matrices):
@@ -184,6 +188,17 @@ def one_rank_engine(matrices, **settings):
         for size in sizes
     ]
     return Engine(weights, MuonSettings(**settings), CPU), fragments
+
+
+def row_norm(blocks):
+    """The update of a row step on (..., m, n) blocks, over its scale."""
+    m, n = blocks.shape[-2:]
+    matrix = Matrix(Fusion((m,)), n, experts=blocks.numel() // (m * n))
+    settings = MuonSettings(refresh_period=2, row_scale=max(m, n) ** -0.5)
+    engine = Engine([Weight("w", matrix, blocks.numel())], settings, CPU)
+    update, momentum = torch.zeros(2, blocks.numel())
+    engine.step([Fragment(update, blocks.flatten(), momentum, Rates(-1.0, 0.0, 0.0))], 1)
+    return update.view(blocks.shape)
 
 
 @pytest.mark.parametrize("precision", ["medium", "high"])
@@ -234,6 +249,66 @@ def test_operations_do_not_grow_with_heads(split):
             engine.step(fragments, 1)
         counts.append(operations.counts.total())
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("mode", ["auto", "duplicated"])
+def test_a_step_keeps_every_tensor_on_the_device_and_reads_none(ranks, mode):
+    (operations,) = ranks(1).run(imaginary_gpu_job, mode).values
+    assert {"alltoall_base_", "allreduce_", "baddbmm"} <= {name for name, *_ in operations}
+    assert {dtype for name, dtype, _ in operations if "bmm" in name} == {torch.float16}
+    assert {device for *_, device in operations} == {"meta"}
+
+
+def imaginary_gpu_job(store, mode):
+    """Meta tensors have no values, so reading one raises, and so does mixing in a CPU tensor."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    group, meta, operations = dist.group.WORLD, torch.device("meta"), set()
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            for leaf in torch.utils._pytree.tree_leaves(args):
+                if isinstance(leaf, torch.Tensor):
+                    operations.add((func.overloadpacket.__name__, leaf.dtype, leaf.device.type))
+            return func(*args, **(kwargs or {}))
+
+    matrices = [Matrix(Fusion((rows,)), 64, tp_dim=dim) for rows in (64, 256) for dim in (0, 1)]
+    weights = [Weight("w", each, each.fusion.rows * 16 + 5) for each in matrices]
+    settings = MuonSettings(refresh_period=2, nesterov=True, tp_mode=mode)
+    on_gpu = Precision.of(settings, torch.device("cuda"))
+    with mock.patch.object(Engine, "_connect"), mock.patch.object(Precision, "of") as precision:
+        precision.return_value = on_gpu
+        engine = Engine(weights, settings, meta, group, group)
+    fragments = [Fragment(*torch.empty(3, each.shard_size, device=meta), RATES) for each in weights]
+    with Watcher(), mock.patch("torch.autocast"):
+        engine.step(fragments, 0, norms=[])
+        engine.step(fragments, 1)
+    return operations
+
+
+def schedule_job(store, tp_size):
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    shard, tp = dist.group.WORLD, dist.new_group(range(tp_size))
+    weights = [Weight("w", Matrix(Fusion((8,)), 8, tp_dim=0), 32 // tp_size)] * 4 * tp_size
+    with mock.patch.object(Engine, "_connect"):
+        engine = Engine(weights, MuonSettings(tp_mode="auto"), CPU, shard, tp, bucket_size=1)
+    events = []
+
+    def exchange(*args, group, async_op):
+        if group is shard:
+            events.append("send")
+            return mock.Mock(wait=lambda: events.append("wait"))
+
+    engine._orthogonalize = lambda *args: events.append("NS")
+    with mock.patch.object(dist, "all_to_all_single", exchange):
+        engine.step([Fragment(*torch.ones(3, 32), RATES)] * len(weights), 0)
+    return " ".join(events)
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_one_bucket_travels_while_the_other_is_orthogonalized(ranks, tp_size):
+    assert ranks(1).run(schedule_job, tp_size).values == [
+        "send send wait NS send wait NS send wait wait"
+    ]
 
 
 def disagreeing_job(store):

@@ -1,0 +1,136 @@
+"""`tools/plan.py`: its figures against a real run's, and the recipes' plans at full scale."""
+
+import re
+import sys
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from megatron_muon.dit.cli import read_recipe
+from megatron_muon.rules.newton_schulz import orthogonalize, panel_product
+from megatron_muon.sharding import engine
+from tests.dit.jobs import RECIPE, TINY, train_dit
+from tests.dit.test_recipes import SIZES, recipe
+from tests.harness.pretraining import RealGradients
+from tools import plan
+from tools.meter import Meter, storage_bytes
+
+# Small enough for the tiny model to need several buckets.
+SMALL_BUCKETS = {"cpu": 5000, "cuda": 5000}
+
+
+class Metered(RealGradients):
+    """Counts each engine step's products and bytes by watching PyTorch's operations."""
+
+    def patches(self):
+        self.steps, step = [], engine.Engine.step
+
+        def one_triangle(left, right, *rest):
+            self.flops -= left.numel() * right.size(2)
+            return panel_product(left, right, *rest)
+
+        def counted(blocks, steps, dtype, product):
+            with FlopCounterMode(display=False) as counter:
+                update = orthogonalize(blocks, steps, dtype, one_triangle)
+            self.flops += counter.get_total_flops()
+            return update
+
+        def metered(*args):
+            self.flops = 0
+            with Meter() as meter:
+                step(*args)
+            self.steps.append((self.flops, meter.sent, meter.peak))
+
+        return [
+            mock.patch.object(engine, "orthogonalize", counted),
+            mock.patch.object(engine.Engine, "step", metered),
+            mock.patch.dict(engine.BUCKET_SIZES, SMALL_BUCKETS),
+        ]
+
+    def inspect(self, model, optimizer):
+        (inner,) = (each.optimizer for each in optimizer.chained_optimizers)
+        state = [tensor for each in inner.state.values() for tensor in each.values()]
+        return self.steps, storage_bytes(state)
+
+
+def lay_out(words, path):
+    from megatron_muon.dit.layout import lay_out
+
+    loaded = read_recipe(path, words.split())
+    return loaded, lay_out(loaded)
+
+
+def predicted_job(store, words, mode):
+    loaded, layout = lay_out(words, RECIPE)
+    with mock.patch.dict(engine.BUCKET_SIZES, SMALL_BUCKETS):
+        costs = plan.stage_costs(layout, mode, "cuda" if torch.cuda.is_available() else "cpu")
+    return list(plan.figures(loaded, layout, costs, 3, plan.Hardware()))
+
+
+@pytest.mark.parametrize(
+    ("size", "mode", "words"),
+    [
+        (4, "auto", "tp=2 --overlap-grad-reduce --ddp-bucket-size 9000"),
+        (4, "duplicated", "tp=2"),
+        (4, "blockwise", "tp=2 pp=2 chunks=2 --muon-momentum-dtype bf16"),
+        (3, "auto", "batch=6 --muon-fp32-matmul-prec high"),
+    ],
+)
+def test_flops_bytes_and_state_equal_a_real_runs(ranks, digits, tmp_path, size, mode, words):
+    words = f"{TINY} layers={4 if 'pp=' in words else 2} steps=3 gpus={size} {words}"
+    words += f" validation_images=0 --muon-tp-mode {mode} --no-save-optim"
+    (predicted,) = ranks(1).run(predicted_job, words, mode).values
+    run = train_dit(ranks(size), RECIPE, digits, tmp_path / "run", words, scenario=Metered())
+    for figures, record in zip(predicted, run.records, strict=True):
+        steps, state = record.inspection
+        flops, sent, scratch = zip(*steps, strict=True)
+        assert (figures.flops, figures.sent, figures.state) == (
+            sum(flops) / 3,
+            sum(sent) / 3,
+            state,
+        )
+        assert 0.8 * max(scratch) <= figures.scratch <= 2 * max(scratch)
+
+
+def balance_job(store, name, overlap):
+    from megatron_muon.dit.layout import lay_out
+
+    loaded = read_recipe(recipe(name), [])
+    assert "--overlap-grad-reduce" in loaded.flags
+    layout = lay_out(loaded if overlap else replace(loaded, flags=()))
+    modes = plan.MODES if loaded.tp > 1 else ["auto"]
+    costs = [each for mode in modes for each in plan.stage_costs(layout, mode)]
+    return max(each.critical_path / each.shortest_path for each in costs)
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+@pytest.mark.parametrize("name", SIZES)
+def test_each_recipes_critical_path_is_near_the_shortest(ranks, name, overlap):
+    (ratio,) = ranks(1).run(balance_job, name, overlap).values
+    assert 1 <= ratio <= 1.25
+
+
+def command_job(store, *words):
+    with mock.patch.object(sys, "argv", ["plan.py", *map(str, words)]):  # noqa: SIM117
+        # This process is in CPU mode already.
+        with mock.patch.object(plan, "prepare"):
+            plan.main()
+
+
+def test_the_report_covers_every_optimizer_and_calls_its_times_an_estimate(ranks):
+    log = ranks(1).run(command_job, recipe("1.3b"), "--gpus", 8, "tp=2", "--dp-gbps", 25).log
+    assert "8 GPUs = TP 2 x PP 1 x DP 4" in log
+    names = re.findall(r"^\| ([^|]+) \| \d", log, re.M)
+    assert names == ["AdamW", *(f"{mode}, K = {k}" for mode in plan.MODES for k in (1, 3))]
+    assert "an estimate, not a measurement" in log and "25 GB/s between DP ranks" in log
+
+
+@pytest.mark.parametrize(
+    ("gpus", "cause"), [(6, "does not fit the layout"), (0, "cluster.gpus"), ("x", "cluster.gpus")]
+)
+def test_a_world_size_that_does_not_fit_is_named(ranks, gpus, cause):
+    (error,) = ranks(1).attempt(command_job, recipe("15b"), "--gpus", gpus).errors
+    assert cause in error.splitlines()[-1]

@@ -1,0 +1,74 @@
+"""Muon's figures in Megatron's log."""
+
+import re
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from megatron_muon.sharding.passes import Passes
+from tests.harness.pretraining import Scenario
+from tests.harness.runs import EXACT, SHARDED, pp, tp
+
+
+class Measurements(Scenario):
+    """Returns the steps that recorded a time, and those that took norms."""
+
+    def patches(self):
+        from megatron_muon.megatron import monitor
+
+        self.timed, self.normed, norms = set(), set(), Passes.norms
+
+        def event(**options):
+            self.timed.add(self.iteration)
+            return real_event(**options)
+
+        def counted_norms(*args):
+            self.normed.add(self.iteration)
+            return norms(*args)
+
+        real_event, cuda = torch.cuda.Event, mock.Mock(wraps=torch.cuda, Event=event)
+        return [
+            mock.patch.object(
+                monitor, "torch", mock.Mock(wraps=torch, cuda=cuda, float64=torch.float64)
+            ),
+            mock.patch.object(Passes, "norms", counted_norms),
+        ]
+
+    def before_step(self, model, optimizer, iteration):
+        self.iteration = iteration
+
+    def inspect(self, model, optimizer):
+        return self.timed, self.normed
+
+
+def test_the_log_has_the_applied_rms_and_other_steps_measure_nothing(train, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    flags = f"--muon-refresh-period 2 --train-iters 4 --log-interval 4 --tensorboard-dir {tmp_path}"
+    run = train(4, tp(2), pp(2), SHARDED, EXACT, flags, "--weight-decay 0", scenario=Measurements())
+    assert all(record.inspection == ({2, 3}, {2}) for record in run.records)
+
+    board = events.EventAccumulator(str(tmp_path)).Reload()
+    (line,) = (line for line in run.log.splitlines() if "muon time share" in line)
+    (share,) = board.Scalars("muon-time-share")
+    assert share.step == 4 and 0 < share.value < 1
+    assert float(re.search(r"share: ([\d.]+)%", line)[1]) == pytest.approx(
+        100 * share.value, abs=0.01
+    )
+    kinds = ("self_attention.linear_qkv", "self_attention.linear_proj")
+    for kind in (*kinds, "mlp.linear_fc1", "mlp.linear_fc2"):
+        names = [name for name in run.names if name.endswith(f"{kind}.weight")]
+        updates = [(run.weight(name, 3) - run.weight(name, 2)) / 0.01 for name in names]
+        expected = np.sqrt(np.mean(np.square(updates)))
+        (logged,) = board.Scalars(f"muon-update-rms/decoder.layers.*.{kind}.weight")
+        assert logged.value == pytest.approx(expected, rel=1e-4)
+        assert float(re.search(rf"[:,] {kind} ([\d.]+)", line)[1]) == pytest.approx(
+            expected, abs=6e-3
+        )
+
+
+def test_another_optimizers_log_is_unchanged(train):
+    log = train(1, "--optimizer adam --log-interval 1 --train-iters 2").log
+    assert "elapsed time per iteration" in log
+    assert "muon time" not in log
