@@ -2,7 +2,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo demo-gpt test test-slurm lint bench setup
+.PHONY: demo demo-gpt test test-slurm test-package test-old-triton lint bench setup
 
 # The demo never overwrites a run, so an earlier one is moved aside.
 demo: $(READY)
@@ -18,6 +18,16 @@ test: $(READY)
 test-slurm: $(READY)
 	tools/local_slurm.sh $(BIN)/python -m pytest -m slurm -rP
 
+test-package: $(READY)
+	tools/check_package.sh
+
+# The oldest Triton that we support. Its interpreter needs an older NumPy.
+test-old-triton: export PYTHONPATH := $(CURDIR)/build/old-triton
+test-old-triton: $(READY)
+	$(BIN)/uv pip install --python $(BIN)/python --target $(PYTHONPATH) 'triton==3.6.*' 'numpy<2.4'
+	$(BIN)/python -m pytest tests/kernels/test_compilation.py
+	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 $(BIN)/python -m tools.one_card
+
 lint: $(READY)
 	$(BIN)/shellcheck .ci/run tools/*.sh recipes/*/*.sh recipes/slurm/*.sbatch
 	$(BIN)/ruff check .
@@ -27,6 +37,7 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m tools.bench
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m tools.bench_fsdp
+	$(BIN)/python -m tools.bench_plan
 
 setup: $(READY)
 

@@ -53,8 +53,10 @@ class Planner:
         )
 
     def row_sums(self, shard_rank: int, tp_rank: int) -> RowSums:
+        # A tile is read several times, so it is kept small enough to stay in the cache.
+        limit = -(-self._bucket_size // 4)
         return lay_out_row_sums(
-            self._weights, self._blocks, self._grid.tp_size, shard_rank, tp_rank, self._bucket_size
+            self._weights, self._blocks, self._grid.tp_size, shard_rank, tp_rank, limit
         )
 
 

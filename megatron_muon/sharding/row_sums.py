@@ -96,7 +96,9 @@ def lay_out_row_sums(
         for index, members, length, sparse in regions[section]:
             weight = weights[index]
             for block in members:
-                for start, row, col, rows, cols in _rectangles(weight, block, shard_rank, tp_rank):
+                for start, row, col, rows, cols in _rectangles(
+                    weight, block, shard_rank, tp_rank, run_limit
+                ):
                     whole, line = sparse and cols == block.cols, row if sums_rows(block) else col
                     if sparse:
                         line = 0 if whole else weight.holder(row * block.cols) - weight.holder(0)
@@ -113,11 +115,12 @@ def lay_out_row_sums(
 
 
 def _rectangles(
-    weight: Weight, block: Block, shard_rank: int, tp_rank: int
+    weight: Weight, block: Block, shard_rank: int, tp_rank: int, limit: int
 ) -> Iterator[tuple[int, int, int, int, int]]:
     """Yield (offset in the fragment, row, column, rows, columns) for a rank's share of a block.
 
-    A fragment can start and end in the middle of a row, so a range of rows gives up to three.
+    A fragment can start and end in the middle of a row, so a range of rows gives up to three,
+    and more if it has over `limit` elements. A limit of 0 is none.
     """
     if (part := block.parts.get(tp_rank)) is None:
         return
@@ -127,6 +130,6 @@ def _rectangles(
         while start < stop:
             row, col = divmod(start, part.cols)
             cols = min(part.cols - col, stop - start)
-            rows = (stop - start) // cols if cols == part.cols else 1
+            rows = max(min(stop - start, limit or stop) // cols, 1) if cols == part.cols else 1
             yield start - origin, row, col, rows, cols
             start += rows * cols
