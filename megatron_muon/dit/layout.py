@@ -83,6 +83,8 @@ def lay_out(recipe: Recipe) -> Layout:
 
 
 def _chunks(recipe: Recipe, config: Any, tp_group: Any, pp_rank: int) -> Iterator[MMDiT]:
+    # These layers take the default device, and have the shapes of Transformer Engine's.
+    config.transformer_impl, config.use_cpu_initialization = "local", True
     config.perform_initialization = False
     count = config.virtual_pipeline_model_parallel_size
     for vp_stage in range(count) if count else [None]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,7 +26,17 @@ from megatron_muon.sharding.runs import Run
 # Elements that an owner orthogonalizes at a time: enough to fill a GPU, or to stay in CPU cache.
 BUCKET_SIZES = {"cuda": 2**24, "cpu": 2**21}
 
-_FINISHED = object()
+
+class _Arrived(NamedTuple):
+    """Whole blocks that wait for NS."""
+
+    batches: Sequence[Batch]
+    home: Tensor
+
+
+# Starts an exchange, if there is anything to send.
+type _Exchange = Callable[[], dist.Work | None]
+type _Stages = Iterator[_Exchange | _Arrived]
 
 
 class Engine:
@@ -110,64 +121,68 @@ class Engine:
         passes.apply_rows(plan.cut_tiles, inverse_norm(sums))
 
     def _refresh(self, passes: Passes, norms: list[UpdateNorm] | None) -> None:
-        """Advance every started bucket by one stage a round, and start one more each round.
+        started: list[_Stages] = []
+        for bucket in self.plan.buckets:
+            started = self._round([*started, self._stages(bucket, passes, norms)])
+        while started:
+            started = self._round(started)
 
-        The newest goes first, so its exchange is under way before an older one's NS begins.
+    def _round(self, started: list[_Stages]) -> list[_Stages]:
+        """Advance each bucket by a stage: one is orthogonalized while its two neighbours travel.
+
+        Exchanges are issued first, so that they get their share of the device, and end with the
+        round, because NCCL must not be busy on two groups at once.
         """
-        waiting = [self._stages(bucket, passes, norms) for bucket in reversed(self.plan.buckets)]
-        started: list[Iterator[None]] = []
-        while waiting or started:
-            if waiting:
-                started.insert(0, waiting.pop())
-            started = [stages for stages in started if next(stages, _FINISHED) is not _FINISHED]
+        requests = {stages: request for stages in started if (request := next(stages, None))}
+        works = [request() for request in requests.values() if callable(request)]
+        for request in requests.values():
+            if isinstance(request, _Arrived):
+                for batch in request.batches:
+                    self._orthogonalize(batch, request.home)
+        for work in filter(None, works):
+            work.wait()
+        return list(requests)
 
-    def _stages(
-        self, bucket: Bucket, passes: Passes, norms: list[UpdateNorm] | None
-    ) -> Iterator[None]:
-        """Take a bucket to its owners and back, yielding whenever it is in transit.
-
-        A buffer is released only after the wait for every collective that uses it.
-        """
+    def _stages(self, bucket: Bucket, passes: Passes, norms: list[UpdateNorm] | None) -> _Stages:
+        """Take a bucket to its owners and back. A buffer outlives every exchange that uses it."""
 
         def apply(runs: Sequence[Run], buffer: Tensor) -> None:
             passes.apply(runs, buffer)
             if norms is not None:
                 norms.extend(passes.norms(runs, buffer))
 
-        shard = bucket.shard_exchange or AllToAll([], [])
+        shard, group = bucket.shard_exchange or AllToAll([], []), self.shard_group
         sent, received = self._empty(sum(shard.sent)), self._empty(sum(shard.received))
         passes.pack(bucket.outbound, sent)
-        yield from self._transit("shard", _all_to_all(sent, received, shard, self.shard_group))
+        yield from self._transit("shard", partial(_all_to_all, sent, received, shard, group))
 
         home = self._empty(self._home_size)
         passes.pack(bucket.resident, home)
         passes.move(bucket.inbound, received, home)
         del sent, received
-        yield from self._transit("tp", self._cross_tp(bucket, home, returning=False))
+        yield from self._transit("tp", partial(self._cross_tp, bucket, home, returning=False))
 
         passes.move(bucket.assemble, home, home)
-        for batch in bucket.batches:
-            self._orthogonalize(batch, home)
+        yield _Arrived(bucket.batches, home)
         passes.move(bucket.disassemble, home, home)
-        yield from self._transit("tp", self._cross_tp(bucket, home, returning=True))
+        yield from self._transit("tp", partial(self._cross_tp, bucket, home, returning=True))
 
         back = AllToAll(shard.received, shard.sent)
         sent, received = self._empty(sum(back.sent)), self._empty(sum(back.received))
         passes.move(bucket.returning, home, sent)
-        work = _all_to_all(sent, received, back, self.shard_group)
         apply(bucket.resident, home)
         del home
-        yield from self._transit("shard", work)
+        yield from self._transit("shard", partial(_all_to_all, sent, received, back, group))
         apply(bucket.outbound, received)
 
-    def _transit(self, axis: str, work: dist.Work | None) -> Iterator[None]:
-        """Pause on the slowest axis only: each further pause holds back the first NS by a bucket.
+    def _transit(self, axis: str, exchange: _Exchange) -> _Stages:
+        """Leave an exchange on the slowest axis to the round, and finish any other now.
 
         Pausing even with nothing to send keeps all ranks' collectives in one order.
         """
         if axis == self._slowest_axis:
-            yield
-        if work:
+            yield exchange
+        elif work := exchange():
             work.wait()
 
     def _cross_tp(self, bucket: Bucket, home: Tensor, returning: bool) -> dist.Work | None:

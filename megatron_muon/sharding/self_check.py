@@ -36,8 +36,10 @@ def find_fault(
         return None
     # A generator of our own leaves the training run's random numbers as they are.
     generator = torch.Generator().manual_seed(0)
-    widths = {matrix.cols for matrix in matrices if 8 < matrix.cols <= LONGEST_WHOLE_ROW}
-    checks = [_passes(settings, device, sorted(widths), dtype, generator) for dtype in dtypes]
+    # Whole rows have a kernel for each power of two.
+    longest = min(max((matrix.cols for matrix in matrices), default=0), LONGEST_WHOLE_ROW)
+    widths = [2**power - 3 for power in range(8, max((longest - 1).bit_length(), 8) + 1)]
+    checks = [_passes(settings, device, widths, dtype, generator) for dtype in dtypes]
     if settings.uses_symmetric_kernel:
         checks.append(_products(Precision.of(settings, device).ns, device, generator))
     try:

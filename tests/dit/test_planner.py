@@ -6,7 +6,6 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
-import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_muon.dit.cli import read_recipe
@@ -15,6 +14,7 @@ from megatron_muon.sharding import engine
 from tests.dit.jobs import RECIPE, TINY, train_dit
 from tests.dit.test_recipes import SIZES, recipe
 from tests.harness.pretraining import RealGradients
+from tests.harness.ranks import launcher
 from tools import plan
 from tools.meter import Meter, storage_bytes
 
@@ -63,10 +63,10 @@ def lay_out(words, path):
     return loaded, lay_out(loaded)
 
 
-def predicted_job(store, words, mode):
+def predicted_job(store, words, mode, device):
     loaded, layout = lay_out(words, RECIPE)
     with mock.patch.dict(engine.BUCKET_SIZES, SMALL_BUCKETS):
-        costs = plan.stage_costs(layout, mode, "cuda" if torch.cuda.is_available() else "cpu")
+        costs = plan.stage_costs(layout, mode, device)
     return list(plan.figures(loaded, layout, costs, 3, plan.Hardware()))
 
 
@@ -82,7 +82,8 @@ def predicted_job(store, words, mode):
 def test_flops_bytes_and_state_equal_a_real_runs(ranks, digits, tmp_path, size, mode, words):
     words = f"{TINY} layers={4 if 'pp=' in words else 2} steps=3 gpus={size} {words}"
     words += f" validation_images=0 --muon-tp-mode {mode} --no-save-optim"
-    (predicted,) = ranks(1).run(predicted_job, words, mode).values
+    device = "cpu" if "--cpu" in launcher(size) else "cuda"
+    (predicted,) = ranks(1).run(predicted_job, words, mode, device).values
     run = train_dit(ranks(size), RECIPE, digits, tmp_path / "run", words, scenario=Metered())
     for figures, record in zip(predicted, run.records, strict=True):
         steps, state = record.inspection

@@ -180,3 +180,38 @@ def launch_count_job(store):
 
 def test_launches_do_not_grow_with_the_weights_and_subclasses_get_none(ranks):
     assert ranks(1, triton=True).run(launch_count_job).values == [[6, 6, 0]]
+
+
+def traffic_job(store):
+    """Return the bytes that a row step loads and stores, for each element."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    start(store)
+    moved = []
+
+    def counting(access, mask_at):
+        def counted(*args, **kwargs):
+            bits = args[0].get_element_ty().primitive_bitwidth
+            moved.append(int(args[mask_at].data.sum()) * bits // 8)
+            return access(*args, **kwargs)
+
+        return counted
+
+    # In a DiT layer, 7 of 9 elements are in whole rows, and the others in tall blocks.
+    model = nn.Sequential(nn.Linear(4096, 56, bias=False), nn.Linear(128, 512, bias=False))
+    with mock.patch("megatron_muon.optim.muon.find_fault", return_value=None):
+        optimizer = MuonWithAuxAdam(model, refresh_period=2, nesterov=True)
+    optimizer.param_groups[0]["step"] = 1
+    for param in model.parameters():
+        param.grad = torch.randn_like(param)
+    builder.create_masked_load = counting(builder.create_masked_load, 1)
+    builder.create_masked_store = counting(builder.create_masked_store, 2)
+    optimizer.step()
+    return sum(moved) / sum(map(torch.numel, model.parameters()))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="counts in Triton's interpreter")
+def test_a_row_step_moves_less_memory_than_fused_adamw(ranks):
+    (per_element,) = ranks(1, triton=True).run(traffic_job).values
+    # AdamW reads a weight, a gradient and two moments, and writes three of them: 28 bytes.
+    assert per_element == pytest.approx((7 * 20 + 2 * 28) / 9, abs=0.1)

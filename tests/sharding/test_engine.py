@@ -288,27 +288,38 @@ def imaginary_gpu_job(store, mode):
 def schedule_job(store, tp_size):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     shard, tp = dist.group.WORLD, dist.new_group(range(tp_size))
-    weights = [Weight("w", Matrix(Fusion((8,)), 8, tp_dim=0), 32 // tp_size)] * 4 * tp_size
+    weights = [Weight("w", Matrix(Fusion((8,)), 8, tp_dim=1), 32 // tp_size)] * 6 * tp_size
     with mock.patch.object(Engine, "_connect"):
-        engine = Engine(weights, MuonSettings(tp_mode="auto"), CPU, shard, tp, bucket_size=1)
-    events = []
+        engine = Engine(
+            weights, MuonSettings(tp_mode="auto", refresh_period=2), CPU, shard, tp, bucket_size=1
+        )
+    events, busy = [], []
 
-    def exchange(*args, group, async_op):
-        if group is shard:
-            events.append("send")
-            return mock.Mock(wait=lambda: events.append("wait"))
+    def collective(*args, group, async_op):
+        assert set(busy) <= {group}, "PyTorch forbids using a group before waiting for another"
+        busy.append(group)
+        events.extend(["send"] * (group is shard))
+
+        def wait():
+            busy.remove(group)
+            events.extend(["wait"] * (group is shard))
+
+        return mock.Mock(wait=wait)
 
     engine._orthogonalize = lambda *args: events.append("NS")
-    with mock.patch.object(dist, "all_to_all_single", exchange):
-        engine.step([Fragment(*torch.ones(3, 32), RATES)] * len(weights), 0)
+    with mock.patch.multiple(dist, all_to_all_single=collective, all_reduce=collective):
+        for t in range(2):
+            engine.step([Fragment(*torch.ones(3, 32), RATES)] * len(weights), t)
+            assert not busy
+            events.append("|")
     return " ".join(events)
 
 
 @pytest.mark.parametrize("tp_size", [1, 2])
-def test_one_bucket_travels_while_the_other_is_orthogonalized(ranks, tp_size):
-    assert ranks(1).run(schedule_job, tp_size).values == [
-        "send send wait NS send wait NS send wait wait"
-    ]
+def test_neighbours_travel_during_ns_and_one_group_is_busy_at_a_time(ranks, tp_size):
+    (events,) = ranks(1).run(schedule_job, tp_size).values
+    refresh = "send wait send NS wait send send NS wait wait send NS wait send wait"
+    assert events == f"{refresh} | send wait |"
 
 
 def disagreeing_job(store):
