@@ -83,6 +83,7 @@ def figures(
     """Yield every rank's figures. Without `costs`, they are AdamW's."""
     master, per_byte = 4 * recipe.bf16, 1e-9 / hardware.memory_gbps
     momentum = Precision.of(layout.settings, torch.device("cuda")).momentum.itemsize
+    scalar_state = 4 if layout.settings.scalar_optimizer == "lion" else 8
     for index, stage in enumerate(layout.stages):
         counts = zip(_held(stage.muon, layout), _held(stage.others, layout), strict=True)
         for rank, (muon, others) in enumerate(counts):
@@ -97,7 +98,7 @@ def figures(
             yield Figures(
                 own.flops / period,
                 (sum(own.refresh[:2]) + (period - 1) * sum(cost.row_step[:2])) / period,
-                (master + momentum) * muon + (master + 8) * others,
+                (master + momentum) * muon + (master + scalar_state) * others,
                 max(own.scratch, cost.row_scratch * (period > 1)),
                 (refresh + (period - 1) * row) / period + ADAMW_BYTES * others * per_byte,
             )

@@ -214,4 +214,5 @@ def traffic_job(store):
 def test_a_row_step_moves_less_memory_than_fused_adamw(ranks):
     (per_element,) = ranks(1, triton=True).run(traffic_job).values
     # AdamW reads a weight, a gradient and two moments, and writes three of them: 28 bytes.
-    assert per_element == pytest.approx((7 * 20 + 2 * 28) / 9, abs=0.1)
+    # Ours takes 20 for whole rows and 28 for the rest, and a little for tables and sums.
+    assert (7 * 20 + 2 * 28) / 9 < per_element < 22
