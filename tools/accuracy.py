@@ -1,16 +1,20 @@
 """Measures the update's error against float64, for each precision setting and kind of spectrum."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_muon import MuonSettings
+from megatron_muon.rules.newton_schulz import orthogonalize
 from megatron_muon.sharding.blocks import Matrix, Weight
 from megatron_muon.sharding.engine import Engine
 from megatron_muon.sharding.fusion import Fusion
 from megatron_muon.sharding.passes import Fragment, Rates
 from megatron_muon.sharding.reference import reference_update
+from tools.one_card import QUINTIC, standard_bf16
 
 ROWS, COLS, STEPS, MOMENTUM = 96, 384, 100, 0.95
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -35,6 +39,33 @@ def worst_error(settings: MuonSettings, grads: Tensor) -> float:
     return max(errors)
 
 
+class Fp32Sums(TorchDispatchMode):
+    """Half-precision products as tensor cores take them, at the speed of a CPU's fp32."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = dict(kwargs or {})
+        if func.overloadpacket not in (torch.ops.aten.bmm, torch.ops.aten.baddbmm):
+            return func(*args, **options)
+        out = options.pop("out", None)
+        result = func.overloadpacket.default(*(each.float() for each in args), **options)
+        return result.to(args[0].dtype) if out is None else out.copy_(result)
+
+
+def half_precision_errors(m: int, n: int, device: str) -> list[float]:
+    """Return our error and the standard bf16 form's, on one block with a spectrum of 1/k."""
+    left, right = (torch.linalg.qr(torch.randn(size, m, device=device)).Q for size in (m, n))
+    values = 1 / torch.arange(1, m + 1, dtype=torch.float64, device=device)
+    block = ((left * values.float()) @ right.T).bfloat16()[None]
+    # NS acts on each singular value alone.
+    values /= values.norm()
+    for a, b, c in QUINTIC:
+        values = a * values + b * values**3 + c * values**5
+    expected = (left.double() * values) @ right.double().T
+    with Fp32Sums() if device == "cpu" else nullcontext():
+        updates = orthogonalize(block, QUINTIC, torch.float16).bfloat16(), standard_bf16(block)
+    return [float((update - expected).norm() / expected.norm()) for update in updates]
+
+
 def main() -> None:
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -45,6 +76,10 @@ def main() -> None:
     for name, options in SETTINGS.items():
         errors = (worst_error(MuonSettings(**options), grads) for grads in spectra)
         print(f"| {name} | {' | '.join(f'{error:.1e}' for error in errors)} |")
+    print("\n| block | ours, in fp16 | standard, in bf16 |\n|---|--:|--:|")
+    for m, n in ((128, 3072), (1280, 5120), (3072, 3072), (3072, 12288)):
+        ours, standard = half_precision_errors(m, n, device)
+        print(f"| {m}×{n} | {ours:.1e} | {standard:.1e} |", flush=True)
 
 
 if __name__ == "__main__":

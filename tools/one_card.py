@@ -30,7 +30,7 @@ from tools.stock_muon import enable_stock_muon
 
 # The 15B recipe's first layers are as many weights as the whole of the 1.3B.
 LAYERS = {"1.3b": 22, "15b": 4}
-STEPS = coefficients("quintic", 5)
+QUINTIC = coefficients("quintic", 5)
 
 type Step = Callable[[], object]
 
@@ -67,7 +67,7 @@ def standard_bf16(blocks: Tensor) -> Tensor:
     """The usual Newton-Schulz, batched as ours is."""
     x = blocks.mT if blocks.size(1) > blocks.size(2) else blocks
     x = x / x.norm(dim=(1, 2), keepdim=True)
-    for a, b, c in STEPS:
+    for a, b, c in QUINTIC:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
@@ -78,7 +78,7 @@ def time_newton_schulz(layer: nn.Module, device: torch.device, repeats: int) -> 
 
     routes = route_weights(layer, None, MuonSettings()).values()
     blocks = (block for route in routes if route.matrix for block in blocks_of(route.matrix))
-    ours = partial(orthogonalize, steps=STEPS, dtype=torch.float16)
+    ours = partial(orthogonalize, steps=QUINTIC, dtype=torch.float16)
     forms: list[Callable[[Tensor], Tensor]] = [
         standard_bf16,
         ours,
@@ -177,6 +177,7 @@ def main() -> None:
             benchmark(name, shape, layers, device, repeats=9)
         else:
             benchmark(name, replace(shape, hidden=4, heads=1, ffn=8), 1, device, repeats=1)
+            break
 
 
 if __name__ == "__main__":

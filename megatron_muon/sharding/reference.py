@@ -12,6 +12,8 @@ def reference_update(
     block: Tensor, t: int, settings: MuonSettings, transposed: bool = False
 ) -> Tensor:
     """Return extra · scale(m, n) · U for one block of the direction D."""
+    if transposed:
+        return reference_update(block.T, t, settings).T
     m, n = block.shape
     x = block.double() if m <= n else block.double().T
     if t % settings.refresh_period == 0:
@@ -21,8 +23,7 @@ def reference_update(
             x = a * x + (b * gram + c * gram @ gram) @ x
     else:
         x = settings.row_scale * _unit(x, x.norm(dim=1, keepdim=True))
-    scale = SCALES[settings.scale_mode](*((n, m) if transposed else (m, n)))
-    return settings.extra_scale_factor * scale * (x if m <= n else x.T)
+    return settings.extra_scale_factor * SCALES[settings.scale_mode](m, n) * (x if m <= n else x.T)
 
 
 def _unit(x: Tensor, norm: Tensor) -> Tensor:

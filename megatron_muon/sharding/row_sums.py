@@ -70,7 +70,7 @@ def lay_out_row_sums(
     """
 
     def sums_rows(block: Block) -> bool:
-        return normalizes_rows(block.rows, block.cols) if by_rows is None else by_rows
+        return normalizes_rows(*block.shape) != block.transposed if by_rows is None else by_rows
 
     regions: dict[tuple[bool, bool], list[_Region]] = defaultdict(list)
     for index, weight in enumerate(weights):

@@ -13,12 +13,14 @@ from tests.harness.runs import EXACT, SHARDED, pp, tp
 
 
 class Measurements(Scenario):
-    """Returns the steps that recorded a time, and those that took norms."""
+    """Returns the steps that recorded a time, those that took norms, and what W&B was sent."""
 
     def patches(self):
         from megatron_muon.megatron import monitor
 
         self.timed, self.normed, norms = set(), set(), Passes.norms
+
+        self.wandb = mock.Mock()
 
         def event(**options):
             self.timed.add(self.iteration)
@@ -34,20 +36,21 @@ class Measurements(Scenario):
                 monitor, "torch", mock.Mock(wraps=torch, cuda=cuda, float64=torch.float64)
             ),
             mock.patch.object(Passes, "norms", counted_norms),
+            mock.patch("megatron.training.get_wandb_writer", return_value=self.wandb),
         ]
 
     def before_step(self, model, optimizer, iteration):
         self.iteration = iteration
 
     def inspect(self, model, optimizer):
-        return self.timed, self.normed
+        return self.timed, self.normed, self.wandb.log.call_args.args
 
 
 def test_the_log_has_the_applied_rms_and_other_steps_measure_nothing(train, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     flags = f"--muon-refresh-period 2 --train-iters 4 --log-interval 4 --tensorboard-dir {tmp_path}"
     run = train(4, tp(2), pp(2), SHARDED, EXACT, flags, "--weight-decay 0", scenario=Measurements())
-    assert all(record.inspection == ({2, 3}, {2}) for record in run.records)
+    assert all(record.inspection[:2] == ({2, 3}, {2}) for record in run.records)
 
     board = events.EventAccumulator(str(tmp_path)).Reload()
     (line,) = (line for line in run.log.splitlines() if "muon time share" in line)
@@ -56,6 +59,8 @@ def test_the_log_has_the_applied_rms_and_other_steps_measure_nothing(train, tmp_
     assert float(re.search(r"share: ([\d.]+)%", line)[1]) == pytest.approx(
         100 * share.value, abs=0.01
     )
+    scalars, step = run.records[-1].inspection[2]
+    assert (step, len(scalars), scalars["muon-time-share"]) == (4, 5, pytest.approx(share.value))
     kinds = ("self_attention.linear_qkv", "self_attention.linear_proj")
     for kind in (*kinds, "mlp.linear_fc1", "mlp.linear_fc2"):
         names = [name for name in run.names if name.endswith(f"{kind}.weight")]

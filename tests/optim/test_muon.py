@@ -113,9 +113,12 @@ def test_kernels_are_flattened_and_scaled_by_their_outputs():
     from transformers.pytorch_utils import Conv1D
 
     model = nn.Sequential(
-        nn.Conv2d(2, 40, 3, bias=False), nn.ConvTranspose2d(5, 4, 2, bias=False), Conv1D(30, 7)
+        nn.Conv2d(2, 40, 3, bias=False),
+        nn.ConvTranspose2d(5, 4, 2, bias=False),
+        Conv1D(30, 7),
+        Conv1D(6, 6),
     )
-    del model[2].bias
+    del model[2].bias, model[3].bias
     model.to(memory_format=torch.channels_last)
     states, muon = {}, torch_muon(period=2)
 
