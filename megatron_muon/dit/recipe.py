@@ -132,6 +132,8 @@ def _entries(path: Path, above: tuple[Path, ...]) -> Iterator[tuple[str, str, An
         }
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML: {error}.") from error
+    if not table:
+        raise ValueError(f"The recipe {path} is empty.")
     if base := table.pop("extends", None):
         yield from _entries(path.parent / str(base), (*above, path.resolve()))
     for name, value in table.items():

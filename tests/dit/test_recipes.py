@@ -106,3 +106,9 @@ def test_a_misspelt_key_in_a_file_gets_the_nearest(tmp_path):
     (tmp_path / "r.toml").write_text("[model]\nhiden = 64\n")
     with pytest.raises(ValueError, match=r"'model.hiden' in .*r.toml. Did you mean 'model.hidden'"):
         load_recipe(tmp_path / "r.toml")
+
+
+def test_an_empty_recipe_does_not_become_the_default_model(tmp_path):
+    (tmp_path / "lost.toml").touch()
+    with pytest.raises(ValueError, match=r"lost\.toml is empty"):
+        load_recipe(tmp_path / "lost.toml")

@@ -146,7 +146,11 @@ def torch_job(store, layout, broken_on_last_rank, unwrapped=False):
 
 
 @pytest.mark.parametrize("layout", [(2, 1, 1), (1, 2, 1)], ids=["DDP", "FSDP2"])
-def test_the_torch_optimizers_ranks_fall_back_together(ranks, layout):
+def test_the_torch_optimizers_ranks_use_the_kernels_or_fall_back_together(ranks, layout):
+    assert all(
+        {"pack", "apply"} <= each
+        for each in ranks(2, triton=True).run(torch_job, layout, None).values
+    )
     outcome = ranks(2, triton=True).run(torch_job, layout, "pack")
     assert outcome.values == [set(), set()]
     assert "all ranks use PyTorch's" in outcome.log
