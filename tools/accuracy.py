@@ -13,6 +13,7 @@ from megatron_muon.sharding.blocks import Matrix, Weight
 from megatron_muon.sharding.engine import Engine
 from megatron_muon.sharding.fusion import Fusion
 from megatron_muon.sharding.passes import Fragment, Rates
+from megatron_muon.sharding.precision import Precision
 from megatron_muon.sharding.reference import reference_update
 from tools.one_card import QUINTIC, standard_bf16
 
@@ -28,7 +29,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 def worst_error(settings: MuonSettings, grads: Tensor) -> float:
     weight = Weight("weight", Matrix(Fusion((ROWS,)), COLS), ROWS * COLS)
     engine = Engine([weight], settings, grads.device)
-    dtype = torch.bfloat16 if settings.momentum_dtype == "bf16" else torch.float32
+    dtype = Precision.of(settings, grads.device).momentum
     momentum, exact = grads.new_zeros(ROWS * COLS, dtype=dtype), torch.zeros_like(grads[0]).double()
     errors = []
     for t, grad in enumerate(grads):

@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
-from megatron.core.transformer.transformer_block import get_num_layers_to_build
-from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from megatron.training import get_args
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from megatron_muon.dit.arguments import megatron_arguments
 from megatron_muon.dit.model import MMDiT
-from megatron_muon.dit.parallel import MegatronParallelism
+from megatron_muon.dit.parallel import MegatronParallelism, stage_layers
 from megatron_muon.dit.pretraining import configure
 from megatron_muon.dit.recipe import Recipe
 from megatron_muon.megatron.flags import own_settings, resolve_settings
@@ -88,11 +86,10 @@ def _chunks(recipe: Recipe, config: Any, tp_group: Any, pp_rank: int) -> Iterato
     config.perform_initialization = False
     count = config.virtual_pipeline_model_parallel_size
     for vp_stage in range(count) if count else [None]:
-        offset = get_transformer_layer_offset(config, vp_stage, pp_rank)
-        layers = range(offset, offset + get_num_layers_to_build(config, vp_stage, pp_rank))
+        layers = stage_layers(config, vp_stage, pp_rank)
         is_first = pp_rank == 0 and not vp_stage
         is_last = pp_rank == recipe.pp - 1 and (not count or vp_stage == count - 1)
         with torch.device("meta"):
-            parallelism = MegatronParallelism(config, tp_group, offset)
+            parallelism = MegatronParallelism(config, tp_group, layers.start)
             chunk = MMDiT(recipe.shape(), parallelism, layers, is_first, is_last)
         yield chunk.to(config.params_dtype)

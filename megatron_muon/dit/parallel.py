@@ -20,6 +20,12 @@ from megatron_muon.dit.model import Layer, MMDiT, Parallelism, Shape
 from megatron_muon.dit.run import EMA_PREFIX
 
 
+def stage_layers(config: Any, vp_stage: int | None, pp_rank: int | None = None) -> range:
+    """Return the global numbers of a model chunk's layers, on this pipeline rank by default."""
+    offset = get_transformer_layer_offset(config, vp_stage, pp_rank)
+    return range(offset, offset + get_num_layers_to_build(config, vp_stage, pp_rank))
+
+
 class Modulation(tensor_parallel.ColumnParallelLinear):
     """An adaLN projection. It is Megatron's own layer, not TE's, so it never runs in FP8."""
 
@@ -122,9 +128,8 @@ class MegatronDiT(MMDiT):
         post_process: bool,
         vp_stage: int | None = None,
     ) -> None:
-        offset = get_transformer_layer_offset(config, vp_stage)
-        layers = range(offset, offset + get_num_layers_to_build(config, vp_stage))
-        parallelism = MegatronParallelism(config, pg_collection.tp, offset)
+        layers = stage_layers(config, vp_stage)
+        parallelism = MegatronParallelism(config, pg_collection.tp, layers.start)
         super().__init__(shape, parallelism, layers, pre_process, post_process)
         self.config = config
         self.pg_collection = pg_collection

@@ -1,4 +1,4 @@
-"""Triton versions of the hot operations. Only the modules beside this one import Triton."""
+"""Triton versions of the hot operations. This module itself does not import Triton."""
 
 import os
 from importlib.util import find_spec

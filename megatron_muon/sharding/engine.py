@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -100,24 +99,15 @@ class Engine:
             self._row_step(passes)
 
     def _row_step(self, passes: Passes) -> None:
-        """Step the whole rows while the sums of the others cross the first axis."""
+        """Step the whole rows while the sums of the others cross the shard axis."""
         plan = self.plan.row_sums
         sums = torch.zeros(plan.size, dtype=torch.float32, device=self.device)
         passes.sum_squares(plan.cut_tiles, sums)
-        reductions = (
-            dist.all_reduce(sums[section.start : section.stop], group=group, async_op=True)
-            for group, section in (
-                (self.shard_group, plan.shard_sums),
-                (self.tp_group, plan.tp_sums),
-            )
-            if section
-        )
-        first = next(reductions, None)
+        work = _all_reduce(sums, plan.shard_sums, self.shard_group)
         passes.step_rows(plan.whole_rows)
         # The sections overlap, so the second reduction starts only when the first has ended.
-        for work in chain([first], reductions):
-            if work:
-                work.wait()
+        _wait(work)
+        _wait(_all_reduce(sums, plan.tp_sums, self.tp_group))
         passes.apply_rows(plan.cut_tiles, inverse_norm(sums))
 
     def _refresh(self, passes: Passes, norms: list[UpdateNorm] | None) -> None:
@@ -139,8 +129,8 @@ class Engine:
             if isinstance(request, _Arrived):
                 for batch in request.batches:
                     self._orthogonalize(batch, request.home)
-        for work in filter(None, works):
-            work.wait()
+        for work in works:
+            _wait(work)
         return list(requests)
 
     def _stages(self, bucket: Bucket, passes: Passes, norms: list[UpdateNorm] | None) -> _Stages:
@@ -182,8 +172,8 @@ class Engine:
         """
         if axis == self._slowest_axis:
             yield exchange
-        elif work := exchange():
-            work.wait()
+        else:
+            _wait(exchange())
 
     def _cross_tp(self, bucket: Bucket, home: Tensor, returning: bool) -> dist.Work | None:
         exchange, group = bucket.tp_exchange, self.tp_group
@@ -229,6 +219,17 @@ class Engine:
         for group in groups if self.plan.buckets else ():
             greeting = self._empty(group.size()).zero_()
             dist.all_to_all_single(torch.empty_like(greeting), greeting, group=group)
+
+
+def _wait(work: dist.Work | None) -> None:
+    if work:
+        work.wait()
+
+
+def _all_reduce(sums: Tensor, section: range, group: dist.ProcessGroup | None) -> dist.Work | None:
+    if not section:
+        return None
+    return dist.all_reduce(sums[section.start : section.stop], group=group, async_op=True)
 
 
 def _all_to_all(

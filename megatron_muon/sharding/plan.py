@@ -13,7 +13,6 @@ from megatron_muon.sharding.row_sums import RowSums, lay_out_row_sums
 
 @dataclass(frozen=True)
 class Plan:
-    assignments: list[list[Assignment]]
     buckets: tuple[Bucket, ...]
     row_sums: RowSums
     # The same on every rank of the grid, if they agree on the model and the settings.
@@ -74,4 +73,4 @@ def make_plan(
     buckets = tuple(planner.bucket(bucket, shard_rank, tp_rank) for bucket in assignments)
     owners = [[(one.weight, *one[2:]) for one in bucket] for bucket in assignments]
     digest = hashlib.sha256(repr((tuple(weights), settings, grid, owners)).encode()).hexdigest()
-    return Plan(assignments, buckets, planner.row_sums(shard_rank, tp_rank), digest)
+    return Plan(buckets, planner.row_sums(shard_rank, tp_rank), digest)

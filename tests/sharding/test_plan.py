@@ -7,7 +7,7 @@ from megatron_muon.sharding.blocks import Matrix, Weight
 from megatron_muon.sharding.buckets import AllGather
 from megatron_muon.sharding.fusion import Fusion
 from megatron_muon.sharding.owners import Grid, critical_path, loads
-from megatron_muon.sharding.plan import make_plan
+from megatron_muon.sharding.plan import Planner, make_plan
 
 HIDDEN = 64
 LAYER = (
@@ -18,14 +18,18 @@ LAYER = (
 )
 
 
-def plans(matrices, grid, mode="auto"):
-    """Every rank's plan for one flat buffer."""
+def in_one_buffer(matrices, grid):
     sizes = [each.fusion.rows * each.cols // grid.tp_size for each in matrices]
     shard_size = -(-sum(sizes) // grid.shard_size)
-    weights = [
+    return [
         Weight(f"w{index}", matrix, shard_size, sum(sizes[:index]))
         for index, matrix in enumerate(matrices)
     ]
+
+
+def plans(matrices, grid, mode="auto"):
+    """Every rank's plan for one flat buffer."""
+    weights = in_one_buffer(matrices, grid)
     return [
         make_plan(weights, MuonSettings(tp_mode=mode), grid, shard_rank, tp_rank, bucket_size=1)
         for shard_rank in range(grid.shard_size)
@@ -35,7 +39,8 @@ def plans(matrices, grid, mode="auto"):
 
 @pytest.mark.parametrize("grid", [Grid(2, 1), Grid(1, 2), Grid(3, 2), Grid(8, 4)])
 def test_owners_have_similar_work(grid):
-    buckets = plans(LAYER * 32, grid)[0].assignments
+    weights = in_one_buffer(LAYER * 32, grid)
+    buckets = Planner(weights, MuonSettings(tp_mode="auto"), grid, bucket_size=1).assignments
     total = sum(sum(loads(bucket, 5).values()) for bucket in buckets)
     assert critical_path(buckets, 5) <= 1.25 * total / (grid.shard_size * grid.tp_size)
 
